@@ -1,0 +1,156 @@
+"""Launches every kernel: from a cache of compiled kernels on a GPU, through the interpreter on the CPU."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from lowbit.triton_kernels.interpreter import LANGUAGE_LOCK, interpret
+
+DEVICE_KINDS = ("cuda", "cpu")
+
+
+class Card(NamedTuple):
+    """What a launcher may know about a GPU when it chooses tiles."""
+
+    capability: int
+    processors: int
+    shared_memory: int
+
+
+A100 = Card(80, 108, 163 * 1024)
+H100 = Card(90, 132, 227 * 1024)
+
+_compiled: dict[tuple[Any, ...], tuple[Any, Any, Any, tuple[Any, ...]]] = {}
+_dry_run: ContextVar[tuple[Card, list[Any]] | None] = ContextVar("dry_run", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:
+    """Run `kernel` on the current stream of `device`. An empty grid does nothing.
+
+    `arguments` are the run-time parameters: tensors, numbers, None, tensor descriptors, and tuples of the first three.
+    `constants` are the `tl.constexpr` parameters, which come last in the kernel, and options such as `num_warps`.
+
+    A kernel with a constant named `PDL` gets it from here. Where it is true the kernel may start before the one ahead
+    of it has finished, so it must call `wait_for_previous_kernel` before it touches memory.
+    """
+    if 0 in grid:
+        return
+    if device.type != "cuda":
+        _launch_without_gpu(kernel, grid, arguments, constants)
+        return
+    index = device.index
+    if index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
+            launch(kernel, grid, device, *arguments, **constants)
+        return
+
+    key: list[Any] = [id(kernel), index, *constants.items()]
+    values = _lower(arguments, key)
+    entry = _compiled.get(tuple(key))
+    if entry is None:
+        entry = _compiled[tuple(key)] = _compile(kernel, _gpu(index), arguments, constants)
+    run, function, metadata, constant_values = entry
+    x, y, z = (*grid, 1, 1)[:3]
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    run(x, y, z, stream, function, metadata, None, None, None, *values, *constant_values)
+
+
+def card(device: torch.device) -> Card:
+    """The GPU behind `device`. The interpreter stands in for an H100, so that it runs the same tiles."""
+    if device.type == "cuda":
+        return _gpu(device.index)
+    dry_run = _dry_run.get()
+    return H100 if dry_run is None else dry_run[0]
+
+
+@contextlib.contextmanager
+def compile_only(target: Card) -> Iterator[list[Any]]:
+    """Within this, launches on CPU tensors compile for `target` and do not run. Yields the compiled kernels."""
+    kernels: list[Any] = []
+    token = _dry_run.set((target, kernels))
+    try:
+        yield kernels
+    finally:
+        _dry_run.reset(token)
+
+
+def cdiv(a: int, b: int) -> int:
+    """`triton.cdiv` without its microseconds of dispatch."""
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _lower(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
+    """Replace tensors with their addresses, and add to `key` all that Triton specialises a kernel on."""
+    values = []
+    for value in arguments:
+        kind = type(value)
+        if kind is int:
+            key.append(1 if value == 1 else (value & 15 == 0, -(2**31) <= value < 2**31))
+        elif value is None or kind is float or kind is bool:
+            key.append(kind)
+        elif isinstance(value, torch.Tensor):
+            dtype, value = value.dtype, value.data_ptr()
+            key.append((dtype, value & 15 == 0))
+        elif isinstance(value, tuple):
+            key.append((kind, len(value)))
+            value = tuple(_lower(value, key))
+        else:
+            key.append((value.base.dtype, *value.block_shape))  # a TensorDescriptor
+        values.append(value)
+    return values
+
+
+def _compile(
+    kernel: Any, gpu: Card, arguments: tuple[Any, ...], constants: dict[str, Any]
+) -> tuple[Any, Any, Any, tuple[Any, ...]]:
+    constants = _with_pdl(kernel, constants, gpu.capability >= 90)
+    with LANGUAGE_LOCK:
+        compiled = kernel.run(*arguments, grid=None, warmup=True, **constants)
+    run = compiled.run  # this also loads the module, which sets `function`
+    values = tuple(constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :])
+    return run, compiled.function, compiled.packed_metadata, values
+
+
+def _launch_without_gpu(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]
+) -> None:
+    dry_run = _dry_run.get()
+    if dry_run is None:
+        interpret(kernel, grid, arguments, _with_pdl(kernel, constants, False))
+        return
+    gpu, kernels = dry_run
+    target = GPUTarget("cuda", gpu.capability, 32)
+    backend = make_backend(target)
+    constants = _with_pdl(kernel, constants, gpu.capability >= 90) | {"debug": False, "instrumentation_mode": ""}
+    with LANGUAGE_LOCK:
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
+        options, *source = kernel._pack_args(backend, constants, *bound)
+        kernels.append(triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__))
+
+
+def _with_pdl(kernel: Any, constants: dict[str, Any], available: bool) -> dict[str, Any]:
+    return constants | {"PDL": available, "launch_pdl": available} if "PDL" in kernel.arg_names else constants
+
+
+@functools.cache
+def _gpu(index: int) -> Card:
+    properties = torch.cuda.get_device_properties(index)
+    if properties.major < 8:
+        raise ValueError(
+            f"cuda:{index} is a {properties.name} (compute capability {properties.major}.{properties.minor}), "
+            "but the Triton kernels need 8.0 or later."
+        )
+    capability = 10 * properties.major + properties.minor
+    return Card(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
