@@ -1,0 +1,38 @@
+"""The linear layer of a mixture of experts, over packed weights."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Integer
+
+from lowbit import checks
+from lowbit.ref.formats import decode
+from lowbit.ref.indices import narrow, take_or_zero
+from lowbit.tensor import QuantizedTensor
+
+
+def formula(
+    x: Float[Array, "tokens *top_k k"], w: Float[Array, "n_experts n k"], experts: Integer[Array, "tokens top_k"]
+) -> Float[Array, "tokens top_k n"]:
+    def one_token(token: tuple[Array, Array]) -> Array:
+        x, experts = token
+        # Zeroing the input too, not only the weights, keeps its NaN out of an absent expert's slot.
+        x = jnp.where(((experts >= 0) & (experts < len(w)))[:, None], x, 0)
+        return jnp.einsum("sk,snk->sn", x, take_or_zero(w, experts), precision="highest")
+
+    # A token at a time, since gathering for all at once would copy a matrix for each slot.
+    return lax.map(one_token, (x, narrow(experts)))
+
+
+def expert_linear(x: Array, w: QuantizedTensor, experts: Array) -> Float[Array, "tokens top_k n"]:
+    """`linear` with each slot's expert, for `w` of shape `[n_experts, n, k]`. An index out of range gives zeros.
+
+    `experts` is `[tokens, top_k]`, and `x` is `[tokens, k]` or `[tokens, top_k, k]`.
+    """
+    checks.expert_linear(x, w, experts)
+    return _expert_linear(x, w, narrow(experts))
+
+
+@jax.jit
+def _expert_linear(x: Array, w: QuantizedTensor, experts: Array) -> Array:
+    return formula(x.astype(jnp.float32), decode(w), experts).astype(x.dtype)
