@@ -1,6 +1,7 @@
 """Low-bit LLM kernels. The backends are `lowbit.ref`, `lowbit.triton_kernels` and `lowbit.metal_kernels`."""
 
 from lowbit.formats import FORMATS
+from lowbit.rope import rope_frequencies
 from lowbit.tensor import QuantizedTensor
 
-__all__ = ["FORMATS", "QuantizedTensor"]
+__all__ = ["FORMATS", "QuantizedTensor", "rope_frequencies"]

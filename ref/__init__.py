@@ -1,12 +1,24 @@
 """The definition of each op, in JAX. The kernels are held to these."""
 
 from lowbit.ref import pytree  # noqa: F401
+from lowbit.ref.attention import attention, attention_partial
 from lowbit.ref.dequantize import dequantize
 from lowbit.ref.expert_linear import expert_linear
 from lowbit.ref.linear import linear
+from lowbit.ref.merge_attention import merge_attention
+from lowbit.ref.rmsnorm_rope import rmsnorm_rope
+from lowbit.ref.softmax_topk import softmax_topk, softmax_topk_dense
+from lowbit.ref.tail_rope import tail_rope
 
 __all__ = [
+    "attention",
+    "attention_partial",
     "dequantize",
     "expert_linear",
     "linear",
+    "merge_attention",
+    "rmsnorm_rope",
+    "softmax_topk",
+    "softmax_topk_dense",
+    "tail_rope",
 ]

@@ -1,0 +1,28 @@
+"""Joins attention over disjoint sets of keys into attention over their union."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from einops import reduce
+from jaxtyping import Array, Float
+
+from lowbit import checks
+
+
+def formula(
+    outs: Float[Array, "parts batch q_len heads v_dim"],
+    max_logits: Float[Array, "parts batch q_len heads"],
+    exp_sums: Float[Array, "parts batch q_len heads"],
+) -> tuple[Array, Array, Array]:
+    max_logit = max_logits.max(axis=0)
+    empty = max_logit == -jnp.inf
+    weights = exp_sums * jnp.exp(max_logits - jnp.where(empty, 0, max_logit))
+    exp_sum = weights.sum(axis=0)
+    shares = weights / jnp.where(empty, 1, exp_sum)
+    return reduce(shares[..., None] * outs, "parts ... -> ...", "sum"), max_logit, exp_sum
+
+
+def merge_attention(partials: Sequence[Sequence[Array]]) -> tuple[Array, Array, Array]:
+    """The `(out, max_logit, exp_sum)` over all the keys of `partials`, which are such triples too."""
+    checks.merge_attention(partials)
+    return formula(*(jnp.stack(field) for field in zip(*partials)))

@@ -1,0 +1,45 @@
+"""DeepSeek's rotary embedding, which turns adjacent channels at the end of each head."""
+
+import jax.numpy as jnp
+from einops import rearrange
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Integer
+
+from lowbit import checks
+from lowbit.arrays import dtype_name
+
+
+def angles(
+    positions: Integer[Array, "*#batch seq"], frequencies: Float32[Array, " pairs"]
+) -> Float32[Array, "*#batch seq 1 pairs"]:
+    """Both roundings to float32, of the position and of the product, are part of the definition."""
+    return jnp.multiply(positions.astype(jnp.float32)[..., None, None], frequencies.astype(jnp.float32))
+
+
+def formula(
+    x: Float[Array, "batch seq heads dim"],
+    positions: Integer[Array, "*#batch seq"],
+    frequencies: Float32[Array, " pairs"],
+    inverse: bool,
+) -> Float[Array, "batch seq heads dim"]:
+    copied, tail = jnp.split(x, [x.shape[-1] - 2 * len(frequencies)], axis=-1)
+    re, im = rearrange(tail, "b s h (pair part) -> part b s h pair", part=2)
+    angle = angles(positions, frequencies).astype(x.dtype)
+
+    # Zeroing the inputs, not the result, keeps NaN out of the gradient too.
+    finite = jnp.isfinite(re) & jnp.isfinite(im) & jnp.isfinite(angle)
+    re, im = jnp.where(finite, re, 0), jnp.where(finite, im, 0)
+    copied, angle = (jnp.where(jnp.isfinite(value), value, 0) for value in (copied, angle))
+
+    cos, sin = jnp.cos(angle), jnp.sin(-angle if inverse else angle)
+    rotated = jnp.stack([re * cos - im * sin, re * sin + im * cos])
+    return jnp.concatenate([copied, rearrange(rotated, "part b s h pair -> b s h (pair part)")], axis=-1)
+
+
+def tail_rope(
+    x: Array, positions: Array, frequencies: Array, *, inverse: bool = False, out_dtype: DTypeLike | None = None
+) -> Array:
+    """Rotate adjacent channels at the end of each head of `x [batch, seq, heads, dim]`. Non-finite inputs give 0."""
+    checks.tail_rope(x, positions, frequencies, out_dtype)
+    y = formula(jnp.asarray(x, jnp.float32), positions, frequencies, inverse)
+    return y.astype(x.dtype if out_dtype is None else dtype_name(out_dtype))
