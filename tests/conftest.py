@@ -24,3 +24,35 @@ def device():
     import torch
 
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class OnBackend:
+    """Calls a backend's ops with NumPy arrays and dtypes, and gives NumPy arrays back."""
+
+    def __init__(self, backend):
+        self.name, self.module, self.device = backend.name, backend.module, backend.device
+
+    def put(self, value):
+        """With the backend's own kind of array."""
+        import jax.numpy as jnp
+
+        from lowbit.arrays import to_torch
+        from lowbit.conformance.case import map_arrays
+
+        return map_arrays(jnp.asarray if self.device is None else lambda array: to_torch(array).to(self.device), value)
+
+    def __getattr__(self, op):
+        from lowbit.arrays import to_numpy
+        from lowbit.conformance.case import map_arrays
+
+        function = getattr(self.module, op)
+        return lambda *args, **named: map_arrays(to_numpy, function(*self.put(args), **self.put(named)))
+
+
+@pytest.fixture(scope="session", params=["ref", "triton", "metal"])
+def backend(request):
+    from lowbit.conformance.backends import load_backend, missing
+
+    if reason := missing(request.param):
+        pytest.skip(reason)
+    return OnBackend(load_backend(request.param))

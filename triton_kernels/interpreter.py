@@ -81,7 +81,9 @@ def _interpreting(name: str, extents: list[tuple[int, int]]) -> Iterator[None]:
     try:
         # Every jitted function becomes callable, Triton's own too, and also as a method: tl.sum(x) and x.sum().
         scope.set_attr(JITFunction, "__call__", lambda self, *args, **named: _as_python(self.fn)(*args, **named))
-        scope.set_attr(JITFunction, "__get__", lambda self, x, _=None: self if x is None else functools.partial(self, x))
+        scope.set_attr(
+            JITFunction, "__get__", lambda self, x, _=None: self if x is None else functools.partial(self, x)
+        )
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6, NumPy 2.4
         scope.set_attr(_BUILDER, "cast_impl", _cast)
         scope.set_attr(_BUILDER, "binary_op", _binary_op)

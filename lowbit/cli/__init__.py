@@ -1,0 +1,21 @@
+"""The `lowbit` command. Each subcommand imports JAX and torch only when it runs, so that --help is quick."""
+
+import os
+
+import typer
+
+from lowbit.cli.conform import conform
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(conform)
+
+
+@app.callback()
+def lowbit() -> None:
+    """Check, time and inspect low-bit LLM kernels and weights."""
+
+
+def main() -> None:
+    # JAX would otherwise take most of a GPU's memory from torch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    app(prog_name="lowbit")

@@ -1,0 +1,66 @@
+"""What the subcommands share: consoles, and how a wrong call ends."""
+
+import contextlib
+import json
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+from rich.console import Console
+
+WRONG_CALL = 2
+
+console = Console(highlight=False)
+error_console = Console(highlight=False, stderr=True)
+
+
+def printable(text: str) -> str:
+    """Text from a file or an argument, with control characters spelt out so that a terminal does not obey them."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    """Print text as it is: no markup, no wrapping."""
+    console.out(printable(text))
+
+
+def refuse(message: str) -> NoReturn:
+    error_console.out(printable(f"error: {message}"))
+    raise typer.Exit(WRONG_CALL)
+
+
+@contextlib.contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    """Turn the library's errors about a file into one line and exit status 2."""
+    try:
+        yield
+    except OSError as error:
+        refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except ValueError as error:
+        refuse(str(error))
+
+
+def choices(option: str, given: list[str] | None, valid: Collection[str]) -> list[str]:
+    """The values of an option that may be repeated or hold commas."""
+    names = [name.strip().lower() for value in given or () for name in value.split(",")]
+    for name in names:
+        if name not in valid:
+            refuse(f"{option} is {name!r}, but must be one of {', '.join(valid)}.")
+    return list(dict.fromkeys(names))
+
+
+def check_writable(option: str, path: Path | None) -> None:
+    """Refuse now, not after a long run."""
+    if path is None:
+        return
+    if path.is_dir():
+        refuse(f"{option} is {path}, which is a folder, but must be a file.")
+    if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        refuse(f"{option} is {path}, but that cannot be written: its folder is missing or read-only.")
+
+
+def write_json(path: Path, content: Any) -> None:
+    with refusing_bad_input():
+        path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")

@@ -1,0 +1,100 @@
+"""A case is data: an op, NumPy inputs, arguments and a memory layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lowbit.arrays import FLOATS, describe, dtype_name, is_array
+from lowbit.conformance.draw import Draw
+from lowbit.conformance.memory import LAYOUTS, WRITABLE_LAYOUTS
+from lowbit.conformance.op import Arguments, Op
+from lowbit.tensor import QuantizedTensor
+
+IN_PLACE = "in place"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call that every backend makes on the same bytes.
+
+    Attributes:
+        label: Tells the case from the others of its op and format.
+        layouts: By argument name, for those that are not contiguous. It holds for every array in that argument.
+        out: The layout of `out=`, IN_PLACE, or None to let the op allocate its result.
+        repeat: Whether to call twice and compare the bits. On a GPU every case does.
+    """
+
+    op: str
+    format: str
+    label: str
+    arguments: Arguments
+    layouts: dict[str, str] = field(default_factory=dict)
+    out: str | None = None
+    repeat: bool = False
+
+    @property
+    def dtype(self) -> str:
+        """The float type that the case is filed under: its first float input's, or else the one it asks for."""
+        dtypes = [array.dtype for array in arrays_in(self.arguments, packed=False)]
+        names = map(dtype_name, [*dtypes, self.arguments.get("out_dtype")])
+        return next((name for name in names if name in FLOATS), "float32")
+
+    def __str__(self) -> str:
+        parts = [
+            f"{name}={_summary(value)}" + (f" ({self.layouts[name]})" if name in self.layouts else "")
+            for name, value in self.arguments.items()
+        ]
+        return ", ".join([*parts, f"out ({self.out})"] if self.out else parts)
+
+
+def draw_case(op: Op, format: str, seed: int, index: int) -> Case:
+    draw = Draw(seed, op.name, format, index)
+    arguments = op.cases(draw)
+    layouts = {}
+    if draw.chance(0.6):
+        for name, value in arguments.items():
+            if arrays_in(value) and draw.chance(0.6):
+                packed = isinstance(value, QuantizedTensor)
+                layouts[name] = draw.one_of("misaligned", "padded") if packed else draw.one_of(*LAYOUTS[1:])
+            if layouts.get(name) == "broadcast":
+                arguments[name] = map_arrays(_repeat_first, value)
+    out = draw.one_of(*WRITABLE_LAYOUTS) if op.takes_out and draw.chance(0.6) else None
+    if op.in_place and layouts.get(op.in_place) != "broadcast" and draw.chance(0.3):
+        out = IN_PLACE
+    return Case(op.name, format, f"case {index}", arguments, layouts, out, repeat=draw.chance(0.2))
+
+
+def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with every array in it converted."""
+    if isinstance(value, QuantizedTensor):
+        return value.map(convert)
+    if isinstance(value, dict):
+        return {name: map_arrays(convert, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_arrays(convert, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return convert(value) if is_array(value) and not isinstance(value, type | np.generic) else value
+
+
+def arrays_in(value: Any, *, packed: bool = True) -> list[Any]:
+    if not packed and isinstance(value, dict):
+        value = [item for item in value.values() if not isinstance(item, QuantizedTensor)]
+    found: list[Any] = []
+    map_arrays(found.append, value)
+    return found
+
+
+def _repeat_first(array: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(array[:1], array.shape).copy() if array.ndim else array
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, QuantizedTensor):
+        return f"{value.format}{list(value.shape)}"
+    if isinstance(value, np.ndarray):
+        return describe(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_summary, value))}]"
+    return str(value)

@@ -1,0 +1,102 @@
+"""The random choices behind a case."""
+
+import zlib
+from collections.abc import Sequence
+from typing import TypeVar
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lowbit.arrays import BFLOAT16
+
+T = TypeVar("T")
+
+FLOAT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
+TEXTURES = ("normal", "normal", "outliers", "wide", "positive", "cancelling", "ties", "extremes")
+
+
+class Draw:
+    """A stream that depends only on the seed, the op, the format and the case's index."""
+
+    def __init__(self, seed: int, op: str, format: str, index: int) -> None:
+        self.format = format
+        self.index = index
+        series = [seed, zlib.crc32(op.encode()), zlib.crc32(format.encode())]
+        self.random = np.random.default_rng([*series, index, 0])
+        self._turns = np.random.default_rng([*series, 0, 1])
+
+    def one_of(self, *options: T) -> T:
+        return options[self.random.integers(len(options))]
+
+    def in_turn(self, *options: T) -> T:
+        """Like `one_of`, but every `len(options)` cases go through all the options.
+
+        Every case must make its calls to this in the same order, so put them first.
+        """
+        lap, place = divmod(self.index, len(options))
+        order = np.random.default_rng([self._turns.integers(2**32), lap]).permutation(len(options))
+        return options[order[place]]
+
+    def chance(self, probability: float) -> bool:
+        return bool(self.random.random() < probability)
+
+    def float_dtype(self) -> np.dtype:
+        return self.one_of(*FLOAT_DTYPES)
+
+    def floats(
+        self,
+        shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        *,
+        texture: str | None = None,
+        scale: float = 1.0,
+        non_finite: bool = False,
+    ) -> np.ndarray:
+        """Values of about `scale`, in a texture from TEXTURES or "integers". `non_finite` adds a few NaNs and Infs."""
+        dtype = self.float_dtype() if dtype is None else np.dtype(dtype)
+        texture = texture or self.one_of(*TEXTURES)
+        limits = ml_dtypes.finfo(dtype)
+        largest, subnormal = float(limits.max), float(limits.smallest_subnormal)
+        values = np.array(scale * self._texture(texture, tuple(shape))).clip(-largest, largest)
+        if texture == "extremes":
+            values = self.sprinkle(values, [0.0, -0.0, subnormal, -3 * subnormal, float(limits.tiny)], values.size // 8)
+            values = self.sprinkle(values, [largest, -largest], 2)
+        if non_finite:
+            values = self.sprinkle(values, [np.nan, np.inf, -np.inf], self.one_of(1, 2, 3))
+        return np.array(values, dtype)
+
+    def integers(
+        self, shape: Sequence[int], dtype: DTypeLike, low: int, high: int, *, edges: Sequence[int] = ()
+    ) -> np.ndarray:
+        """Uniform from `low` to `high` inclusive, with about a quarter of the elements taken from `edges`."""
+        values = np.array(self.random.integers(low, high, tuple(shape), endpoint=True))
+        if edges:
+            values = self.sprinkle(values, edges, (values.size + self.random.integers(4)) // 4)
+        return values.astype(dtype)
+
+    def sprinkle(self, array: np.ndarray, specials: Sequence[float], count: int) -> np.ndarray:
+        """A copy with up to `count` elements replaced by some of `specials`."""
+        array = np.array(array)
+        if array.size:
+            array.flat[self.random.integers(array.size, size=count)] = self.random.choice(specials, count)
+        return array
+
+    def _texture(self, texture: str, shape: tuple[int, ...]) -> np.ndarray:
+        normal = self.random.standard_normal(shape)
+        match texture:
+            case "normal" | "extremes":
+                return normal
+            case "outliers":
+                return normal * np.where(self.random.random(shape) < 0.01, 300, 1)
+            case "wide":
+                return np.ldexp(normal, self.random.integers(-12, 8, shape))
+            case "positive":  # rounding errors pile up instead of cancelling
+                return 1 + np.abs(normal)
+            case "cancelling":
+                return 64 * (1 - np.arange(normal.size).reshape(shape) % 2 * 2) + normal
+            case "ties":
+                return np.round(2 * normal) / 2
+            case "integers":
+                return np.round(normal)
+        raise ValueError(f"texture is {texture!r}, but must be 'integers' or one of {', '.join(TEXTURES)}.")

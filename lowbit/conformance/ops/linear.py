@@ -1,0 +1,165 @@
+"""`linear` and `expert_linear`, judged once for each permitted rounding of the weights."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lowbit.conformance.draw import FLOAT_DTYPES, Draw
+from lowbit.conformance.op import FLOAT32_ROUNDING, SMALLEST_NORMAL, Arguments, Expected, Op
+from lowbit.conformance.oracle import evaluate, widen
+from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.formats import FORMATS, TABLE_FORMATS
+from lowbit.ref.formats import factors
+from lowbit.ref.linear import formula
+from lowbit.tensor import QuantizedTensor
+
+FLOAT32, SIXTEEN_BITS = FLOAT_DTYPES[:1], FLOAT_DTYPES[1:]
+
+# Each line is a regime in which kernels differ: the dtypes of x, its leading axes, and (n, k) before k is rounded up.
+REGIMES = (
+    (FLOAT_DTYPES, [(1,), (), (1, 1)], [(1, 32), (4, 4352), (33, 96), (7, 23), (5, 1040)]),
+    (SIXTEEN_BITS, [(2,), (3,), (7,), (2, 4)], [(33, 96), (15, 2304), (16, 512), (17, 1040), (7, 23)]),
+    (SIXTEEN_BITS, [(9,), (15,), (16,), (17,), (4, 8)], [(63, 256), (65, 1056), (4, 2304), (7, 23)]),
+    (SIXTEEN_BITS, [(33,), (63,), (64,)], [(96, 512), (129, 96), (4, 2304), (5, 1040)]),
+    (FLOAT32, [(2,), (3,), (5,), (9,)], [(4, 4352), (9, 96), (7, 23)]),
+    (FLOAT_DTYPES, [(65,), (70,), (3, 43)], [(33, 96), (4, 2304), (7, 23)]),
+)
+EMPTY = (FLOAT_DTYPES, [(0,), (3,), (70,), (2, 0)], [(0, 32), (4, 0)])
+
+# (tokens, top_k) and (n_experts, n, k)
+EXPERT_REGIMES = (
+    ([(1, 4), (2, 2), (1, 1)], [(4, 5, 96), (3, 4, 2304), (8, 7, 23)]),
+    ([(9, 4), (70, 2), (33, 1)], [(4, 5, 96), (2, 65, 512), (3, 7, 23)]),
+)
+
+# A sum of k products in float32. Tensor cores truncate, which errs by two roundings, once for every 16 products.
+FIXED_ROUNDINGS, PRODUCTS_PER_ROUNDING = 16, 8
+# Kernels make floats of integer codes by setting exponent bits, which gives 128 + q, or 1024 + q in float16.
+CODE_BIAS = {"float32": 128, "bfloat16": 128, "float16": 1024}
+# Sums of multiples of some unit are exact up to this many units, on tensor cores too.
+EXACT_RANGE = 2.0**22
+LARGEST_SPECIFIED_SUM = 2.0**120
+
+
+def cases(draw: Draw) -> Arguments:
+    regime = draw.in_turn(*REGIMES)
+    kind = draw.in_turn("exact", "finite", "non-finite")
+    dtypes, batches, matrices = EMPTY if draw.index >= len(REGIMES) and draw.chance(0.05) else regime
+    (n, k), dtype = draw.one_of(*matrices), draw.one_of(*dtypes)
+    x, w = _operands(draw, draw.one_of(*batches), (n, whole_blocks(draw.format, k)), dtype, kind)
+    if draw.chance(0.5):
+        return {"x": x, "w": w}
+    texture = "integers" if kind == "exact" else None
+    bias_dtype = dtype if draw.chance(0.7) else draw.float_dtype()
+    bias = draw.floats([n], bias_dtype, texture=texture, scale=2**-4, non_finite=kind == "non-finite" and n > 8)
+    return {"x": x, "w": w, "bias": bias}
+
+
+def expert_cases(draw: Draw) -> Arguments:
+    routings, stacks = draw.in_turn(*EXPERT_REGIMES)
+    kind = draw.in_turn("exact", "finite", "non-finite")
+    (tokens, top_k), (n_experts, n, k) = draw.one_of(*routings), draw.one_of(*stacks)
+    if draw.index >= len(EXPERT_REGIMES) and draw.chance(0.03):
+        tokens = 0
+    batch = draw.one_of((tokens,), (tokens, top_k))
+    x, w = _operands(draw, batch, (n_experts, n, whole_blocks(draw.format, k)), draw.float_dtype(), kind)
+    dtype, far = draw.one_of((np.int32, -(2**31)), (np.int64, 2**32 + 1))
+    highest = draw.one_of(0, n_experts - 1, n_experts - 1)
+    experts = draw.integers((tokens, top_k), dtype, 0, highest, edges=(-1, n_experts, n_experts - 1, far))
+    return {"x": x, "w": w, "experts": experts}
+
+
+def _operands(
+    draw: Draw, batch: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype, kind: str
+) -> tuple[np.ndarray, QuantizedTensor]:
+    k = shape[-1]
+    if kind == "exact":
+        # About 48 signs to a row, the last column among them, so that every sum is exact.
+        chosen = (draw.random.random((*batch, k)) * k < 48) | (np.arange(k) == k - 1)
+        x = (chosen * draw.random.choice([-1, 1], chosen.shape)).astype(dtype)
+        return x, draw_weights(draw, shape, "exact")
+    # A spoilt row hides all else in it, so a lone row of x is mostly left clean.
+    spoil_x = kind == "non-finite" and draw.chance(0.7 if math.prod(batch) > 3 else 0.25)
+    scales = "non-finite" if kind == "non-finite" and (not spoil_x or draw.chance(0.5)) else "typical"
+    x = draw.floats((*batch, k), dtype, scale=draw.one_of(1, 1, 2**-10, 2**12), non_finite=spoil_x)
+    return x, draw_weights(draw, shape, scales)
+
+
+def expect(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None = None) -> list[tuple[Expected]]:
+    return [(expected,) for expected in _permitted(x, w, bias)]
+
+
+def expect_experts(x: np.ndarray, w: QuantizedTensor, experts: np.ndarray) -> list[tuple[Expected]]:
+    """Every slot's input goes through all the experts as one matrix, and the slot takes its own part of the result."""
+    n_experts, n, k = w.shape
+    present = ((experts >= 0) & (experts < n_experts))[..., None]
+    columns = np.where(present, experts[..., None], 0).astype(np.int64) * n + np.arange(n)
+    slots = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, k))
+
+    def own(part: np.ndarray) -> np.ndarray:
+        return np.where(present, np.take_along_axis(part, columns, axis=2), part.dtype.type(0))
+
+    parts = ("value", "bound", "non_finite", "unspecified")
+    return [
+        (replace(expected, **{name: own(getattr(expected, name)) for name in parts}),)  # type: ignore[arg-type]
+        for expected in _permitted(slots, w, None)
+    ]
+
+
+def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> list[Expected]:
+    """The result with exact weights and, for 16-bit activations, with each rounding of them that is allowed."""
+    dtype, (n, k) = x.dtype, (math.prod(w.shape[:-1]), w.shape[-1])
+    values, scales, minima = (widen(part).reshape(n, k) for part in evaluate(factors, w))
+    decoded = widen((scales * values - minima).astype(np.float32))
+    x, bias = widen(x), np.zeros(n) if bias is None else widen(bias)
+
+    def rounded(array: np.ndarray) -> np.ndarray:
+        return widen(array.astype(dtype))
+
+    spoilt_rows = ~np.isfinite(x).all(axis=-1, keepdims=True)
+    non_finite = spoilt_rows | ~np.isfinite(scales + minima).all(axis=-1) | ~np.isfinite(bias)
+    too_large = ~np.isfinite(rounded(decoded)).all(axis=-1)
+    x, bias, values, scales, minima, decoded = map(_finite, (x, bias, values, scales, minima, decoded))
+    unspecified = (too_large | (np.abs(x) @ np.abs(decoded).T >= LARGEST_SPECIFIED_SUM)) & ~non_finite
+
+    def result(weights: np.ndarray, terms: list[np.ndarray], code_bias: int = 0) -> Expected:
+        bound = _bound(x, bias, terms, code_bias, scales)
+        return Expected(evaluate(formula, x, weights, bias), dtype, bound, non_finite, unspecified)
+
+    has_table = w.format in TABLE_FORMATS
+    permitted = [result(decoded, [scales * values, minima], 0 if has_table else CODE_BIAS[dtype.name])]
+    if dtype != np.float32:
+        options = [rounded(decoded), scales * rounded(values)] if has_table else [rounded(decoded)]
+        permitted += [result(weights, [weights]) for weights in map(_finite, options)]
+    return permitted
+
+
+def _bound(x: np.ndarray, bias: np.ndarray, terms: list[np.ndarray], code_bias: int, scales: np.ndarray) -> np.ndarray:
+    """Each weight is the sum of its `terms`. A kernel may sum those apart, so errors are relative to their sizes."""
+    k, term_sizes = x.shape[-1], sum(map(np.abs, terms))
+    summed = np.abs(x) @ term_sizes.T + np.abs(bias)
+    # The code bias cancels at the end of each sub-block, so its error does not grow with the length of the sum.
+    biased = np.abs(x) @ np.abs(code_bias * scales).T
+    rounding = FLOAT32_ROUNDING * ((FIXED_ROUNDINGS + k / PRODUCTS_PER_ROUNDING) * summed + FIXED_ROUNDINGS * biased)
+    flushing = SMALLEST_NORMAL * (1 + (1 + term_sizes + np.abs(scales)).sum(axis=-1))
+
+    weight_unit = _unit(np.hstack([*terms, scales] if code_bias else terms))
+    unit = np.minimum(_unit(x)[..., None] * weight_unit, _unit(bias[:, None]))
+    exact = (summed + biased <= EXACT_RANGE * unit) & (np.minimum(unit, _unit(x)[..., None]) > 2.0**-100)
+    return np.where(exact, 0, rounding + flushing)
+
+
+def _unit(array: np.ndarray) -> np.ndarray:
+    """The largest power of two that divides every element along the last axis."""
+    fraction, exponent = np.frexp(array)
+    digits = np.ldexp(fraction, 53).astype(np.int64)
+    return np.min(np.ldexp(digits & -digits, exponent - 53), axis=-1, where=digits != 0, initial=np.inf)
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(array), array, 0)
+
+
+LINEAR = Op("linear", cases, expect, count=len(REGIMES), formats=tuple(FORMATS), takes_out=True)
+EXPERT_LINEAR = Op("expert_linear", expert_cases, expect_experts, count=len(EXPERT_REGIMES), formats=tuple(FORMATS))

@@ -1,0 +1,28 @@
+"""Evaluates the references on the CPU, for the values that the suite expects."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def evaluate(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+    """Call a reference or its formula with 64-bit types enabled, and give NumPy arrays back.
+
+    `arrays` are traced, so widen the floats first, and `static` values must be hashable.
+    """
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, _jitted(function, tuple(static))(*arrays, **static))
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    """To float64 in NumPy, because JAX would flush subnormals on the way."""
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return array.astype(np.float64)
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], static_names: tuple[str, ...]) -> Callable[..., Any]:
+    return jax.jit(function, static_argnames=static_names)
