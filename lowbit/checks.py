@@ -34,26 +34,38 @@ def quantize(
 ) -> tuple[BlockFormat | TableFormat, int]:
     """Returns the format and its block size."""
     _array("quantize", "x", x, FLOATS)
-    found = find_format(format, "quantize")
-    if importance is not None and found.name not in SEARCHED_FORMATS:
-        raise ValueError(f"quantize: {found.name} takes no importance; only {', '.join(SEARCHED_FORMATS)} do.")
+    found, block_size = format_options("quantize", "x", x, format, block_size, nested, code)
+    if importance is not None:
+        if found.name not in SEARCHED_FORMATS:
+            raise ValueError(f"quantize: {found.name} takes no importance; only {', '.join(SEARCHED_FORMATS)} do.")
+        _vector("quantize", "importance", importance, FLOATS, x.shape[-1], "one weight for each column of x")
+    return found, block_size
+
+
+def unpack(w: QuantizedTensor) -> None:
+    _weights("unpack", w)
+
+
+def format_options(
+    op: str, name: str, array: AnyArray, format: str, block_size: int | None, nested: bool, code: AnyArray | None
+) -> tuple[BlockFormat | TableFormat, int]:
+    """Returns the format that `array` is to be packed in, and its block size."""
+    found = find_format(format, op)
     if isinstance(found, TableFormat):
         block_size = DEFAULT_TABLE_BLOCK_SIZE if block_size is None else block_size
         if not isinstance(block_size, Integral) or block_size not in TABLE_BLOCK_SIZES:
-            raise ValueError(f"quantize: block_size is {block_size!r}, but must be a power of two from 32 to 4096.")
+            raise ValueError(f"{op}: block_size is {block_size!r}, but must be a power of two from 32 to 4096.")
         if code is not None:
-            _vector("quantize", "code", code, ("float32",), 2**found.bits, f"one value for each code of {found.name}")
+            _vector(op, "code", code, ("float32",), 2**found.bits, f"one value for each code of {found.name}")
         return found, int(block_size)
-    for name, given in (("block_size", block_size is not None), ("nested", nested), ("code", code is not None)):
+    for option, given in (("block_size", block_size is not None), ("nested", nested), ("code", code is not None)):
         if given:
-            raise ValueError(f"quantize: {found.name} takes no {name}; only nf4, fp4 and int8 do.")
-    if not x.shape or x.shape[-1] % found.block_size:
+            raise ValueError(f"{op}: {found.name} takes no {option}; only nf4, fp4 and int8 do.")
+    if not array.shape or array.shape[-1] % found.block_size:
         raise ValueError(
-            f"quantize: x is {describe(x)}, but a {found.name} row must be a whole number of "
+            f"{op}: {name} is {describe(array)}, but a {found.name} row must be a whole number of "
             f"{found.block_size}-weight blocks."
         )
-    if importance is not None:
-        _vector("quantize", "importance", importance, FLOATS, x.shape[-1], "one weight for each column of x")
     return found, found.block_size
 
 

@@ -35,6 +35,10 @@ class TableFormat:
     bits: int
     code: np.ndarray  # the default table; a tensor carries its own
 
+    def nested_block_size(self, block_size: int) -> int:
+        """How many scales bitsandbytes puts in a second-level block."""
+        return 256 if self.bits == 4 else block_size
+
 
 def _layout(**fields: int | tuple[str, int]) -> np.dtype:
     """Fields in storage order. A bare number is that many unsigned bytes."""

@@ -4,21 +4,30 @@ from lowbit.ref import pytree  # noqa: F401
 from lowbit.ref.attention import attention, attention_partial
 from lowbit.ref.dequantize import dequantize
 from lowbit.ref.expert_linear import expert_linear
+from lowbit.ref.fake_quantize import fake_quantize
+from lowbit.ref.ggml_blocks import Unpacked
 from lowbit.ref.linear import linear
 from lowbit.ref.merge_attention import merge_attention
+from lowbit.ref.packing import pack, unpack
+from lowbit.ref.quantize import quantize
 from lowbit.ref.rmsnorm_rope import rmsnorm_rope
 from lowbit.ref.softmax_topk import softmax_topk, softmax_topk_dense
 from lowbit.ref.tail_rope import tail_rope
 
 __all__ = [
+    "Unpacked",
     "attention",
     "attention_partial",
     "dequantize",
     "expert_linear",
+    "fake_quantize",
     "linear",
     "merge_attention",
+    "pack",
+    "quantize",
     "rmsnorm_rope",
     "softmax_topk",
     "softmax_topk_dense",
     "tail_rope",
+    "unpack",
 ]

@@ -11,6 +11,7 @@ from jaxtyping import Float32, Int32
 
 from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
 from lowbit.ref.ggml_blocks import PACKINGS, Unpacked, read_blocks
+from lowbit.ref.rounding import rounded
 from lowbit.tensor import QuantizedTensor
 
 
@@ -73,14 +74,6 @@ def table_scales(w: QuantizedTensor) -> Float32[Array, " blocks"]:
         return absmax
     second_level = _spread(w.arrays["nested_absmax"], w.nested_block_size, len(absmax))
     return rounded(w.arrays["nested_code"][absmax.astype(jnp.int32)] * second_level) + w.arrays["offset"]
-
-
-def rounded(product: Array) -> Array:
-    """The same number, but a sum can no longer fuse with the multiplication that made it and skip its rounding.
-
-    XLA has no switch for that. It may fuse this multiplication instead, which is exact.
-    """
-    return jnp.sign(product) * jnp.abs(product)
 
 
 def _spread(scales: Float32[Array, " blocks"], block_size: int, count: int) -> Float32[Array, " count"]:

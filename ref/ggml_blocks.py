@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jax import Array, lax
-from jaxtyping import Float32, Int32, UInt8
+from jaxtyping import Bool, Float32, Int32, Integer, UInt8
 
 from lowbit import code_tables
 from lowbit.formats import BlockFormat
@@ -83,7 +83,7 @@ class Integers:
 class NibblePairs:
     """A 4-bit scale and, above it, a 4-bit minimum in each byte of `s`."""
 
-    highest = 15
+    lowest, highest = 0, 15
 
     def read(self, fields: Fields) -> Sequence[Int32[Array, "blocks 16"]]:
         pairs = fields["s"].astype(jnp.int32)
@@ -96,7 +96,7 @@ class NibblePairs:
 class SixBitPairs:
     """Eight 6-bit scales and minima in the 12 bytes of `s`. The last four keep their top bits above the first four."""
 
-    highest = 63
+    lowest, highest = 0, 63
 
     def read(self, fields: Fields) -> Sequence[Int32[Array, "blocks 8"]]:
         scales, minima, rest = jnp.split(fields["s"].astype(jnp.int32), 3, axis=1)
@@ -143,7 +143,7 @@ def read_blocks(blocks: UInt8[Array, "blocks bytes"], format: BlockFormat) -> Un
     """Each array of the result has one row per block."""
     names, packing = format.layout.names or (), PACKINGS[format.name]
     fields = dict(zip(names, jnp.split(blocks, [format.offset(name) for name in names[1:]], axis=1)))
-    scale = _read_half(fields["d"]) if "d" in fields else _read_power_of_two(fields["e"])
+    scale = _read_half(fields["d"]) if "d" in fields else mxfp4_scale(fields["e"])
     parts = Unpacked(packing.codes.read(fields), scale)
     if packing.sub_scales_and_minima:
         sub_scales, sub_minima = packing.sub_scales_and_minima.read(fields)
@@ -153,11 +153,44 @@ def read_blocks(blocks: UInt8[Array, "blocks bytes"], format: BlockFormat) -> Un
     return parts._replace(minimum=-_read_half(fields["m"])) if "m" in fields else parts
 
 
+def write_blocks(parts: Unpacked, format: BlockFormat) -> UInt8[Array, "blocks bytes"]:
+    """The inverse of `read_blocks`. It rounds the scale and the minimum to their storage type."""
+    packing = PACKINGS[format.name]
+    fields = packing.codes.write(parts.codes)
+    fields |= {"e": _mxfp4_exponent(parts.scale)} if format.name == "mxfp4" else {"d": _write_half(parts.scale)}
+    if parts.minimum is not None:
+        fields["m"] = _write_half(parts.minimum if packing.sub_scales_and_minima else -parts.minimum)
+    if packing.sub_scales_and_minima:
+        assert parts.sub_scales is not None and parts.sub_minima is not None
+        fields |= packing.sub_scales_and_minima.write(parts.sub_scales, parts.sub_minima)
+    elif packing.sub_scales:
+        assert parts.sub_scales is not None
+        fields |= packing.sub_scales.write(parts.sub_scales)
+    return jnp.hstack([fields[name] for name in format.layout.names or ()])
+
+
+def poisoned(parts: Unpacked, bad: Bool[Array, "blocks 1"], format: BlockFormat) -> Unpacked:
+    """Make every weight of the bad blocks decode to a NaN or an Inf."""
+    if format.name == "mxfp4":  # it has no NaN, but its largest value overflows under its largest scale
+        largest = int(code_tables.MXFP4.argmax())
+        return Unpacked(jnp.where(bad, largest, parts.codes), jnp.where(bad, 2.0**127, parts.scale))
+    return parts._replace(scale=jnp.where(bad, jnp.nan, parts.scale))
+
+
 def _read_half(field: UInt8[Array, "blocks 2"]) -> Float32[Array, "blocks 1"]:
     return lax.bitcast_convert_type(field, jnp.float16).astype(jnp.float32)[:, None]
 
 
-def _read_power_of_two(field: UInt8[Array, "blocks 1"]) -> Float32[Array, "blocks 1"]:
+def _write_half(x: Float32[Array, "blocks 1"]) -> UInt8[Array, "blocks 2"]:
+    return lax.bitcast_convert_type(x[:, 0].astype(jnp.float16), jnp.uint8)
+
+
+def mxfp4_scale(e: Integer[Array, "blocks 1"]) -> Float32[Array, "blocks 1"]:
     """2^(e − 128), built from bits because the two smallest are subnormal and arithmetic would flush them."""
-    e = field.astype(jnp.int32)
+    e = e.astype(jnp.int32)
     return lax.bitcast_convert_type(jnp.where(e < 2, e + 1 << 21, e - 1 << 23), jnp.float32)
+
+
+def _mxfp4_exponent(scale: Float32[Array, "blocks 1"]) -> UInt8[Array, "blocks 1"]:
+    bits = lax.bitcast_convert_type(scale, jnp.int32)
+    return jnp.where(bits < 1 << 23, bits >> 22, (bits >> 23) + 1).astype(jnp.uint8)

@@ -1,0 +1,54 @@
+"""bitsandbytes' quantiser: divide each block by its largest magnitude and take the nearest entry of a table."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float32, Int32
+
+from lowbit.code_tables import DYNAMIC_MAP
+from lowbit.formats import TableFormat
+from lowbit.ref.ggml_blocks import Unpacked
+from lowbit.ref.rounding import reciprocal_or_zero
+from lowbit.tensor import QuantizedTensor
+
+
+def nearest_entry(x: Array, code: Float32[Array, " entries"]) -> Int32[Array, "..."]:
+    """The table may be in any order. A value on the midpoint of two entries takes the lower one."""
+    order = jnp.argsort(code)
+    midpoints = (code[order][:-1] + code[order][1:]) / 2
+    return order[jnp.searchsorted(midpoints, x, side="left", method="scan_unrolled")].astype(jnp.int32)
+
+
+def table_rule(x: Float32[Array, "..."], code: Float32[Array, " entries"], block_size: int) -> Unpacked:
+    blocks = jnp.pad(x.ravel(), (0, -x.size % block_size)).reshape(-1, block_size)
+    absmax = jnp.where(jnp.isfinite(blocks).all(axis=1), jnp.abs(blocks).max(axis=1), jnp.nan)
+    # The reciprocal of a huge scale is subnormal, and may be flushed.
+    shrink = jnp.where(absmax > 2.0**126, 0.25, 1.0)[:, None]
+    scaled = blocks * shrink * reciprocal_or_zero(absmax[:, None] * shrink)
+    return Unpacked(nearest_entry(scaled, code).ravel()[: x.size].reshape(x.shape), absmax)
+
+
+def write_tables(parts: Unpacked, format: TableFormat, code: Array, block_size: int, nested: bool) -> QuantizedTensor:
+    codes = parts.codes.ravel()
+    if format.bits == 4:
+        codes = jnp.append(codes, nearest_entry(jnp.zeros(len(codes) % 2, jnp.float32), code))
+        codes = codes[0::2] << 4 | codes[1::2]
+    scales = _nest(parts.scale, format.nested_block_size(block_size)) if nested else {"absmax": parts.scale}
+    return QuantizedTensor.from_codes(
+        codes.astype(jnp.uint8), format.name, parts.codes.shape, block_size=block_size, code=code, **scales
+    )
+
+
+def _nest(scales: Float32[Array, " blocks"], block_size: int) -> dict:
+    """Quantise the scales as `int8`, around their mean."""
+    # A bad scale must not reach the mean, through which it would spoil every block.
+    finite = jnp.isfinite(scales)
+    offset = jnp.where(finite, scales / jnp.maximum(finite.sum(), 1), 0).sum()
+    table = jnp.asarray(DYNAMIC_MAP)
+    second_level = table_rule(scales - offset, table, block_size)
+    return {
+        "absmax": second_level.codes.astype(jnp.uint8),
+        "nested_absmax": second_level.scale,
+        "nested_code": table,
+        "nested_block_size": block_size,
+        "offset": offset,
+    }
