@@ -1,0 +1,79 @@
+"""Packed weights as floats."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from lowbit import checks
+from lowbit.tensor import QuantizedTensor
+from lowbit.torch_checks import common_device, torch_dtype
+from lowbit.triton_kernels.formats import decoder, packed
+from lowbit.triton_kernels.formats.runs import SPAN, Place, decode
+from lowbit.triton_kernels.launch import DEVICE_KINDS, cdiv, launch
+
+THREADS, RUNS = 128, 4
+LARGEST_TILE = THREADS * RUNS * 8
+
+
+def dequantize(w: QuantizedTensor, out_dtype: Any = torch.float32, *, rows: torch.Tensor | None = None) -> torch.Tensor:
+    """Decode `w`, or only the given rows of a matrix. A row out of range gives zeros."""
+    shape = checks.dequantize(w, out_dtype, rows)
+    device = common_device("dequantize", DEVICE_KINDS, w=w, rows=rows)
+    out = torch.empty(shape, dtype=torch_dtype(out_dtype), device=device)
+    if rows is None:
+        decode_into(out, w, 0)
+    elif w.shape[0] == 0:
+        out.zero_()
+    else:
+        _launch(out, w, w.shape[1], rows.contiguous(), 0, w.shape[1])
+    return out
+
+
+def decode_into(out: torch.Tensor, w: QuantizedTensor, start: int) -> None:
+    """Fill a contiguous `out` from the flattened `w`, from element `start` on, which is a multiple of LARGEST_TILE."""
+    _launch(out, w, math.prod(w.shape), None, start, out.numel())
+
+
+def _launch(out: torch.Tensor, w: QuantizedTensor, k: int, rows: torch.Tensor | None, start: int, count: int) -> None:
+    length = 16 // out.element_size()  # one 16-byte store for each run
+    tile = THREADS * RUNS * length
+    tiles = cdiv(count, tile)
+    grid = (tiles if rows is None else tiles * rows.numel(),)
+    launch(
+        _dequantize, grid, out.device, packed(w, k), rows, out, 0 if rows is None else w.shape[0], tiles, start, count,
+        F=decoder(w.format, k, tile), LENGTH=length, THREADS=THREADS, RUNS=RUNS, num_warps=THREADS // 32,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["n", "tiles"])
+def _dequantize(
+    w: tl.tuple,
+    rows: "tl.tensor | None",
+    out: tl.tensor,
+    n: tl.tensor,
+    tiles: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    F: tl.constexpr,
+    LENGTH: tl.constexpr,
+    THREADS: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> None:
+    """Decodes `count` weights from `start` on, in row 0 or in each of `rows`. A row takes `tiles` programs."""
+    tile, row = tl.program_id(0), tl.zeros((THREADS, RUNS, 1), tl.int64)
+    if rows is not None:
+        out += (tile // tiles).to(tl.int64) * count
+        wanted = tl.load(rows + tile // tiles).to(tl.int64)
+        present = (wanted >= 0) & (wanted < n)
+        tile, row = tile % tiles, row + tl.where(present, wanted, 0)
+
+    offset = (tl.arange(0, THREADS)[:, None, None] + THREADS * tl.arange(0, RUNS)[None, :, None]) * LENGTH
+    first = tile.to(tl.int64) * (THREADS * RUNS * LENGTH)
+    weights = decode(w, Place(row, (start + first) // SPAN + offset // SPAN, offset % SPAN, 0, LENGTH), F)
+    if rows is not None:
+        weights = tl.where(present, weights, 0.0)
+    index = first + offset + tl.arange(0, LENGTH)[None, None, :]
+    tl.store(out + index, weights, index < count)

@@ -1,0 +1,85 @@
+"""The linear layer of a mixture of experts, over packed weights."""
+
+import torch
+import triton
+import triton.language as tl
+
+from lowbit import checks
+from lowbit.tensor import QuantizedTensor
+from lowbit.torch_checks import common_device
+from lowbit.triton_kernels.launch import DEVICE_KINDS, cdiv, launch
+from lowbit.triton_kernels.matmul import cuda_cores, tiled
+from lowbit.triton_kernels.matmul.operands import Routing, output
+
+
+def expert_linear(x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> torch.Tensor:
+    """`linear` with each slot's expert, for `w` of shape `[n_experts, n, k]`. An index out of range gives zeros.
+
+    `experts` is `[tokens, top_k]`, and `x` is `[tokens, k]` or `[tokens, top_k, k]`.
+    """
+    shape = checks.expert_linear(x, w, experts)
+    common_device("expert_linear", DEVICE_KINDS, x=x, w=w, experts=experts)
+    y = x.new_empty(shape)
+    if y.numel() == 0:
+        return y
+    (n_experts, n, k), slots = w.shape, experts.numel()
+    routing = Routing(experts.contiguous(), n_experts, shape[1] if x.ndim == 2 else 1, None)
+    x, out = x.flatten(0, -2), output(y.view(slots, n), None)
+
+    # Sorting the slots by expert pays once several share one.
+    if slots <= max(8, n_experts) or k == 0 or n_experts == 0:
+        cuda_cores.multiply(x, w, out, 1, routing)
+    elif x.dtype == torch.float32:
+        cuda_cores.multiply(x, w, out, cuda_cores.MOST_TOKENS, _sorted(routing, cuda_cores.MOST_TOKENS))
+    else:
+        tokens = tiled.tile_tokens(cdiv(slots, n_experts))
+        tiled.multiply(x, w, out, tokens, _sorted(routing, tokens))
+    return y
+
+
+def _sorted(routing: Routing, tokens: int) -> Routing:
+    """With the order of the slots for tiles of `tokens`. Its length is a bound, as the host never sees the counts."""
+    experts, groups = routing.experts, routing.n_experts + 1
+    order = experts.new_empty((experts.numel() // tokens + groups) * tokens, dtype=torch.int32)
+    launch(
+        _sort, (groups,), experts.device, experts, order, experts.numel(), routing.n_experts,
+        TOKENS=tokens, BLOCK=2048, num_warps=8,
+    )  # fmt: skip
+    return routing._replace(order=order)
+
+
+@triton.jit(do_not_specialize=["slots", "n_experts"])
+def _sort(
+    experts: tl.tensor,
+    order: tl.tensor,
+    slots: tl.tensor,
+    n_experts: tl.tensor,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Program `g` lists the slots of expert `g`, and the last program those of no expert.
+
+    A group that has `before` slots ahead of it starts at tile `before // TOKENS + g`, which leaves room for its padding.
+    """
+    group = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, slots, BLOCK):
+        earlier += (_groups(experts, first + tl.arange(0, BLOCK), slots, n_experts) < group).to(tl.int32)
+    before = tl.sum(earlier)
+
+    start = (before // TOKENS + group) * TOKENS
+    count = 0
+    for first in range(0, slots, BLOCK):
+        slot = first + tl.arange(0, BLOCK)
+        mine = (_groups(experts, slot, slots, n_experts) == group).to(tl.int32)
+        tl.store(order + start + count + tl.cumsum(mine, 0) - 1, slot, mine != 0)
+        count += tl.sum(mine)
+
+    padding = start + count + tl.arange(0, 2 * TOKENS)
+    tl.store(order + padding, -1, padding < ((before + count) // TOKENS + group + 1) * TOKENS)
+
+
+@triton.jit
+def _groups(experts: tl.tensor, slot: tl.tensor, slots: tl.tensor, n_experts: tl.tensor) -> tl.tensor:
+    expert = tl.load(experts + slot, slot < slots, 0).to(tl.int64)
+    return tl.where(slot < slots, tl.where((expert >= 0) & (expert < n_experts), expert, n_experts), n_experts + 1)

@@ -1,0 +1,116 @@
+"""Hands a QuantizedTensor to a kernel: its arrays as one argument, and its decoder as one constant."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from lowbit.formats import FORMATS, BlockFormat
+from lowbit.tensor import QuantizedTensor
+from lowbit.triton_kernels.formats import ggml
+from lowbit.triton_kernels.formats.bitsandbytes import Tables, read_tables, read_tables_singly
+from lowbit.triton_kernels.formats.blocks import Blocks, read_blocks
+
+
+@dataclass(frozen=True)
+class BlockDecoder:
+    """`zero` is the code of a weight of 0, or None where the decoder gives float codes. See `Run` and `paired_column`."""
+
+    decode: Any
+    zero: int | None
+    partner: int
+
+
+BLOCK_DECODERS = {
+    "q4_0": BlockDecoder(ggml.decode_q4_0, zero=8, partner=16),
+    "q4_1": BlockDecoder(ggml.decode_q4_1, zero=0, partner=16),
+    "q5_0": BlockDecoder(ggml.decode_q5_0, zero=16, partner=16),
+    "q5_1": BlockDecoder(ggml.decode_q5_1, zero=0, partner=16),
+    "q8_0": BlockDecoder(ggml.decode_q8_0, zero=None, partner=16),
+    "q2_k": BlockDecoder(ggml.decode_q2_k, zero=0, partner=32),
+    "q3_k": BlockDecoder(ggml.decode_q3_k, zero=4, partner=32),
+    "q4_k": BlockDecoder(ggml.decode_q4_k, zero=0, partner=32),
+    "q5_k": BlockDecoder(ggml.decode_q5_k, zero=0, partner=32),
+    "q6_k": BlockDecoder(ggml.decode_q6_k, zero=32, partner=64),
+    "iq4_nl": BlockDecoder(ggml.decode_iq4_nl, zero=None, partner=16),
+    "iq4_xs": BlockDecoder(ggml.decode_iq4_xs, zero=None, partner=16),
+    "mxfp4": BlockDecoder(ggml.decode_mxfp4, zero=None, partner=16),
+}
+
+
+class Decoder:
+    """The constant `F` of the kernels. `F.read(w, place, F)` gives a Run.
+
+    With `overhang` a kernel's tiles reach past the end of a row. Places there read the row's last weights again, and
+    the kernel must multiply them by zero or leave them out.
+    """
+
+    def __init__(self, name: str, overhang: bool, singly: bool) -> None:
+        format = FORMATS[name]
+        if isinstance(format, BlockFormat):
+            row = BLOCK_DECODERS[name]
+            self.read, self.decode = read_blocks, row.decode
+            constants = {
+                **{field: format.offset(field) for field in format.layout.names or ()},
+                "block_size": format.block_size,
+                "sub_block_size": format.sub_block_size,
+                "block_bytes": format.block_bytes,
+                "alignment": math.gcd(format.block_bytes, 16),
+                "small_codes": row.zero is not None,
+                "zero": row.zero,
+                "partner": row.partner,
+            }
+        else:
+            self.read = read_tables_singly if singly else read_tables
+            constants = {"bits": format.bits, "small_codes": False, "partner": 16}
+        constants |= {"has_minimum": "m" in constants, "overhang": overhang}
+        vars(self).update({key: tl.constexpr(value) for key, value in constants.items()})
+        self._name = name + "_overhang" * overhang + "_singly" * singly
+
+    @property
+    def cache_key(self) -> str:
+        """Triton's disk cache must notice a change in a decoder, which no kernel calls by name."""
+        return str([getattr(value, "cache_key", value) for value in vars(self).values()])
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+def decoder(format: str, k: int, tile: int) -> Decoder:
+    """For a kernel that covers rows of `k` weights in steps of `tile`, a multiple of SPAN."""
+    return _decoder(format, k % tile != 0, k % 16 != 0)
+
+
+def has_small_codes(format: str) -> bool:
+    return format in BLOCK_DECODERS and BLOCK_DECODERS[format].zero is not None
+
+
+def packed(w: QuantizedTensor, k: int) -> Blocks | Tables:
+    """`w` as rows of `k` weights."""
+    arrays = w.arrays
+    if w.format in BLOCK_DECODERS:
+        return Blocks(k, _as_words(arrays["data"]))
+    plain = k, _as_words(arrays["data"]), arrays["code"].contiguous(), _as_words(arrays["absmax"]), _log2(w.block_size)
+    if w.nested_block_size is None:
+        return Tables(*plain)
+    code, absmax = arrays["nested_code"].contiguous(), arrays["nested_absmax"].contiguous()
+    return Tables(*plain, code, absmax, arrays["offset"], _log2(w.nested_block_size))
+
+
+_decoder = functools.cache(Decoder)
+
+
+def _as_words(array: torch.Tensor) -> torch.Tensor:
+    """The array itself when it is whole aligned words, as a model's tensors are. An odd view or size is copied."""
+    if array.data_ptr() % 16 == 0 and array.nbytes % 4 == 0 and array.is_contiguous():
+        return array
+    copy = array.new_zeros(array.numel() + -array.numel() % 4)
+    copy[: array.numel()].view(array.shape).copy_(array)
+    return copy
+
+
+def _log2(size: int) -> int:
+    return size.bit_length() - 1

@@ -1,0 +1,74 @@
+"""The decoder for `nf4`, `fp4` and `int8`: `code[q[i]] * absmax[i // block_size]` over the flattened tensor."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from lowbit.triton_kernels.formats.blocks import bytes_at, load_words
+from lowbit.triton_kernels.formats.conversions import fields, gather, look_up, rounded_product
+from lowbit.triton_kernels.formats.registers import interleave
+from lowbit.triton_kernels.formats.runs import SPAN, Place, Run
+
+
+class Tables(NamedTuple):
+    """A matrix in a bitsandbytes format, as a kernel's argument. Block sizes are given as powers of two."""
+
+    k: int
+    data: tl.tensor
+    code: tl.tensor
+    absmax: tl.tensor
+    block_shift: int
+    nested_code: tl.tensor | None = None
+    nested_absmax: tl.tensor | None = None
+    offset: tl.tensor | None = None
+    nested_shift: int | None = None
+
+
+@triton.jit
+def read_tables(w: Tables, at: Place, F: tl.constexpr) -> Run:
+    """For rows of a multiple of 16 weights, in which no run crosses the end of a block."""
+    column = at.span * SPAN + at.column
+    if F.overhang:
+        first = at.row * w.k + tl.minimum(column + at.STEP, w.k - at.LENGTH)
+        block = first >> w.block_shift
+    else:  # rows start on a multiple of 32, so runs in the same 32 weights share the load of their scale
+        first = at.row * w.k + column + at.STEP
+        block = at.row * w.k + column + at.STEP // 32 * 32 >> w.block_shift
+
+    BYTES: tl.constexpr = at.LENGTH * F.bits // 8
+    if BYTES < 4:
+        packed = bytes_at(w.data, first >> 1)
+    else:
+        packed = load_words(w.data, first >> (2 if at.LENGTH == 4 else 3 if at.LENGTH == 8 else 4), BYTES // 4, 4)
+    if F.bits == 8:
+        values = gather(w.code, fields(packed, 8) & 255)
+    else:
+        pairs = interleave(packed, packed >> 8) if BYTES < 4 else fields(packed, 8)
+        values = look_up(gather, w.code, interleave(pairs >> 4, pairs))  # the high nibble comes first
+
+    if w.nested_code is None:
+        scale = tl.load(w.absmax + block)
+    else:
+        scale = _nested_scale(w, bytes_at(w.absmax, block) & 255, tl.load(w.nested_absmax + (block >> w.nested_shift)))
+    return Run(values, scale, 0.0)
+
+
+@triton.jit
+def read_tables_singly(w: Tables, at: Place, F: tl.constexpr) -> Run:
+    """For rows of any length. Each weight finds its own byte and scale, which is slow."""
+    column = at.span * SPAN + at.column + at.STEP + tl.arange(0, at.LENGTH)[None, None, :]
+    index = at.row * w.k + tl.minimum(column, w.k - 1)
+    if F.bits == 8:
+        code = gather(w.data, index)
+    else:
+        code = gather(w.data, index >> 1) >> (~index & 1).to(tl.int32) * 4 & 15
+    scale = gather(w.absmax, index >> w.block_shift)
+    if w.nested_code is not None:
+        scale = _nested_scale(w, scale, gather(w.nested_absmax, index >> w.block_shift >> w.nested_shift))
+    return Run(gather(w.code, code) * scale, 1.0, 0.0)
+
+
+@triton.jit
+def _nested_scale(w: Tables, code: tl.tensor, second_level: tl.tensor) -> tl.tensor:
+    return rounded_product(gather(w.nested_code, code), second_level) + gather(w.offset, 0)

@@ -1,0 +1,94 @@
+"""From codes to floats, without the hardware's slow integer conversion."""
+
+
+import triton
+import triton.language as tl
+
+from lowbit.triton_kernels.formats.registers import interleave4
+from lowbit.triton_kernels.interpreter import twin_of
+
+
+@triton.jit
+def bytes_under(words: tl.tensor, TOP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """A float for each byte of `words`, whose highest byte is TOP, followed by that byte and then zeros.
+
+    TOP sets the exponent so that the byte lands in the mantissa. Under 0x43 a byte q < 128 is 128 + q in float32 and
+    bfloat16, and under 0x64 any byte is 1024 + q in float16.
+    """
+    # With the constant as prmt's second operand, ptxas spends a move on every selector.
+    if DTYPE.primitive_bitwidth == 32:
+        a, b, c, d = tl.inline_asm_elementwise(
+            f"prmt.b32 $0, {TOP}, $4, 0x0411; prmt.b32 $1, {TOP}, $4, 0x0511;"
+            f"prmt.b32 $2, {TOP}, $4, 0x0611; prmt.b32 $3, {TOP}, $4, 0x0711;",
+            "=&r,=&r,=&r,=&r,r", [words], (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        a, b, c, d = tl.inline_asm_elementwise(
+            f"{{.reg .b32 pair; prmt.b32 pair, {TOP}, $4, 0x0504; mov.b32 {{$0, $1}}, pair;"
+            f"prmt.b32 pair, {TOP}, $4, 0x0706; mov.b32 {{$2, $3}}, pair;}}",
+            "=h,=h,=h,=h,r", [words], (tl.int16, tl.int16, tl.int16, tl.int16), is_pure=True, pack=1,
+        )  # fmt: skip
+    return interleave4(a, b, c, d).to(DTYPE, bitcast=True)
+
+
+@twin_of(bytes_under)
+@triton.jit
+def _bytes_under(words: tl.tensor, TOP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    top_half = fields(words, 8) & 255 | TOP << 8
+    return (top_half << 16 if DTYPE.primitive_bitwidth == 32 else top_half.to(tl.int16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def fields(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The first four WIDTH-bit fields of each word, each with the higher bits still above it."""
+    return interleave4(words, words >> WIDTH, words >> 2 * WIDTH, words >> 3 * WIDTH)
+
+
+@triton.jit
+def signed_bytes(words: tl.tensor) -> tl.tensor:
+    """Each byte of `words` as a signed number, in float32."""
+    # Flipping the sign bit adds 128. In the lowest mantissa byte of 2^23 the result counts in ones.
+    return ((fields(words, 8) & 255) ^ 0x4B000080).to(tl.float32, bitcast=True) - (2**23 + 128.0)
+
+
+@triton.jit
+def look_up(entry: tl.constexpr, table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """`entry(table, index % 16)`. Each lane of a warp holds one entry, and a shuffle fetches it from there."""
+    lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, is_pure=True, pack=1)
+    # A shuffle reads five bits of the index. The table repeats over the 32 lanes, so the fifth does not matter.
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", [entry(table, lane & 15), index], tl.float32, True, 1
+    )
+
+
+@twin_of(look_up)
+@triton.jit
+def _look_up(entry: tl.constexpr, table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return entry(table, index & 15)
+
+
+@triton.jit
+def gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """`table[index]` as float32, or as int32 from a table of bytes. Unlike `tl.load`, it is never staged or relaid."""
+    if table.dtype.element_ty == tl.uint8:
+        return tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [table + index], tl.int32, True, 1)
+    else:
+        return tl.inline_asm_elementwise("ld.global.f32 $0, [$1];", "=f,l", [table + index], tl.float32, True, 1)
+
+
+@twin_of(gather)
+@triton.jit
+def _gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.load(table + index).to(tl.int32 if table.dtype.element_ty == tl.uint8 else tl.float32)
+
+
+@triton.jit
+def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a * b`, which a following addition cannot fuse with."""
+    return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1)
+
+
+@twin_of(rounded_product)
+@triton.jit
+def _rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b

@@ -1,0 +1,51 @@
+"""What kernels and decoders exchange: a run of 4, 8 or 16 consecutive weights for each thread and row."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from lowbit.triton_kernels.formats.conversions import bytes_under
+
+SPAN = tl.constexpr(256)  # kernels walk along a row in spans of this many weights, the largest block
+
+
+class Place(NamedTuple):
+    """Where a run starts: at `span * SPAN + column + STEP` in `row`, which is a multiple of its length.
+
+    `column` differs between threads, and the constant STEP between the runs of one thread. The two share no bit, so an
+    address splits the same way, and the compiler merges the loads that a thread's runs have in common.
+    """
+
+    row: tl.tensor  # int64 [threads, rows, 1]
+    span: tl.tensor
+    column: tl.tensor
+    STEP: tl.constexpr
+    LENGTH: tl.constexpr
+
+
+class Run(NamedTuple):
+    """The weights `scale * (code - F.zero) - minimum`, with one float32 scale and minimum for the run.
+
+    Where `F.small_codes`, `codes` is int32 words of four integers below 128. Otherwise it is one float32 per weight.
+    """
+
+    codes: tl.tensor
+    scale: tl.tensor
+    minimum: tl.tensor
+
+
+@triton.jit
+def decode(w: tl.tuple, at: Place, F: tl.constexpr) -> tl.tensor:
+    """A run's weights in float32, bit for bit."""
+    run = F.read(w, at, F)
+    if F.small_codes:
+        return (bytes_under(run.codes, 0x43, tl.float32) - (128.0 + F.zero)) * run.scale - run.minimum
+    else:
+        return run.codes * run.scale
+
+
+@triton.jit
+def paired_column(pair: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Where a span's `pair`th pair of 16-weight runs starts. The second run, `F.partner` on, shares the first's bytes."""
+    return 16 * pair // F.partner * 2 * F.partner + 16 * pair % F.partner

@@ -1,0 +1,55 @@
+"""A linear layer over packed weights."""
+
+import math
+
+import torch
+
+from lowbit import checks
+from lowbit.tensor import QuantizedTensor
+from lowbit.torch_checks import common_device, writable
+from lowbit.triton_kernels.formats import has_small_codes
+from lowbit.triton_kernels.launch import DEVICE_KINDS
+from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tiled
+from lowbit.triton_kernels.matmul.operands import output
+
+# Past these it is quicker to decode the weights once than again for each tile of rows.
+MOST_FUSED_ROWS, MOST_FUSED_FLOAT32_ROWS = 128, 64
+
+
+def linear(
+    x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`x · dequantize(w)ᵀ + bias` in the dtype of `x`, for `w` of shape `[n, k]`. `out` may have any strides."""
+    shape = checks.linear(x, w, bias, out)
+    common_device("linear", DEVICE_KINDS, x=x, w=w, bias=bias, out=out)
+    if out is None:
+        out = x.new_empty(shape)
+    else:
+        writable("linear", out, x=x, w=w, bias=bias)
+    if len(shape) == 2:
+        _multiply(x, w, bias, out)
+        return out
+    m, (n, k) = math.prod(shape[:-1]), w.shape
+    y = out.reshape(m, n)
+    _multiply(x.reshape(m, k), w, bias, y)
+    if y.data_ptr() != out.data_ptr():  # the leading axes of out have no common stride, so y is a copy
+        out.copy_(y.view(shape))
+    return out
+
+
+def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y: torch.Tensor) -> None:
+    (m, n), k, is_float32 = y.shape, w.shape[1], x.dtype == torch.float32
+    if m == 0 or n == 0:
+        return
+    # The vendor's matmul would round a bias of another type to the type of x.
+    bias_fits = bias is None or is_float32 or bias.dtype == x.dtype
+    if m == 1 or k == 0:
+        cuda_cores.multiply(x, w, output(y, bias), 1)
+    elif m > (MOST_FUSED_FLOAT32_ROWS if is_float32 else MOST_FUSED_ROWS) and bias_fits:
+        slabs.multiply(x, w, bias, y)
+    elif is_float32:
+        cuda_cores.multiply(x, w, output(y, bias), cuda_cores.MOST_TOKENS)
+    elif m <= few_rows.MOST_TOKENS and has_small_codes(w.format):
+        few_rows.multiply(x, w, output(y, bias))
+    else:
+        tiled.multiply(x, w, output(y, bias), tiled.tile_tokens(m))

@@ -1,0 +1,97 @@
+"""One row of x, or a few in float32, on the CUDA cores. No weight is rounded."""
+
+
+import torch
+import triton
+import triton.language as tl
+
+from lowbit.tensor import QuantizedTensor
+from lowbit.triton_kernels.formats import decoder, packed
+from lowbit.triton_kernels.formats.conversions import bytes_under
+from lowbit.triton_kernels.formats.registers import load_run
+from lowbit.triton_kernels.formats.runs import SPAN, Place, Run, paired_column
+from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.launch import cdiv, launch
+from lowbit.triton_kernels.matmul.operands import (
+    SHRINK,
+    SHRUNK_TOP,
+    Output,
+    Routing,
+    aligned_rows,
+    matrix_for,
+    row_of_x,
+    store,
+    tile_count,
+    token_at,
+)
+
+MOST_TOKENS = 4
+TUNE = {"rows": 4, "threads": 64}
+
+
+def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing | None = None) -> None:
+    """A program takes `tokens` tokens, 1 or MOST_TOKENS."""
+    m, (n, k), x = len(out.y), w.shape[-2:], aligned_rows(x)
+    rows, threads = TUNE["rows"], TUNE["threads"] if k > 1024 else 32
+    token_tiles = tile_count(m, tokens, routing)
+    launch(
+        _multiply, (cdiv(n, rows) * token_tiles,), x.device, x, packed(w, k), out, routing, x.stride(0), m, n, token_tiles,
+        F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=rows, THREADS=threads, num_warps=threads // 32,
+        maxnreg=TUNE.get("maxnreg"),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["m", "n"])
+def _multiply(
+    x: tl.tensor,
+    w: tl.tuple,
+    out: Output,
+    routing: "Routing | None",
+    x_stride: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    token_tiles: tl.tensor,
+    F: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    THREADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program takes ROWS rows of w. Its threads share out k, eight to a span, and each decodes two runs of 16."""
+    wait_for_previous_kernel(PDL)
+    first_row, position = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
+    matrix, k = matrix_for(position, m, n, w.k, routing)
+    thread = tl.arange(0, THREADS)[:, None, None]
+    row = matrix + tl.minimum(first_row + tl.arange(0, ROWS)[None, :, None], n - 1) + tl.zeros_like(thread)
+    x += row_of_x(token_at(position + tl.arange(0, TOKENS)[None, :, None], m, routing), routing) * x_stride
+    column = paired_column(thread % 8, F)
+
+    total = tl.zeros((THREADS, ROWS, TOKENS), tl.float32)
+    for first_span in range(0, tl.cdiv(k, SPAN), THREADS // 8):
+        span = first_span + thread // 8
+        for STEP in tl.static_range(0, 2 * F.partner, F.partner):
+            run = F.read(w, Place(row, span, column, STEP, 16), F)
+            start = (span * (SPAN // 16) + column // 16) * 16 + STEP
+            inputs = load_run(x + start, 16, 128 // x.dtype.element_ty.primitive_bitwidth, start < k if F.overhang else None)
+            total += _shrunk_dot(run, inputs.to(tl.float32), F)
+
+    token = token_at(position + tl.arange(0, TOKENS)[None, :], m, routing)
+    store(out, tl.sum(total, 0) * (1 / SHRINK), token, first_row + tl.arange(0, ROWS)[:, None], n)
+
+
+@triton.jit
+def _shrunk_dot(run: Run, x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """SHRINK · Σ weight · x, as [threads, rows, tokens]. The scale and the minimum are applied to the sums."""
+    x = x.reshape(x.shape[0], 1, x.shape[1], 16)
+    if F.small_codes:
+        biased = bytes_under(run.codes, SHRUNK_TOP, tl.float32)
+        x_sum = tl.sum(x * SHRINK, 3)
+        result = run.scale * (_dot(biased, x) - (128.0 + F.zero) * x_sum)
+        return result - run.minimum * x_sum if F.has_minimum else result
+    else:
+        return run.scale * _dot(run.codes, x * SHRINK)
+
+
+@triton.jit
+def _dot(codes: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.sum(codes.reshape(codes.shape[0], codes.shape[1], 1, 16) * x, 3)

@@ -1,0 +1,93 @@
+"""What the matmul kernels share: how they find their rows of x, and how they write a result."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+# A sum whose scale is applied afterwards could overflow where the true result does not. Kernels that work that way
+# accumulate the result times this, which they get for free by choosing the codes' exponent.
+SHRINK = tl.constexpr(2.0**-18)
+SHRUNK_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * SHRINK in float32 and bfloat16
+
+
+class Output(NamedTuple):
+    y: tl.tensor
+    token_stride: int
+    column_stride: int
+    bias: tl.tensor | None
+
+
+class Routing(NamedTuple):
+    """For `expert_linear`, whose tokens are its slots. `slots_per_row` of them read the same row of x.
+
+    `order` lists the slots by expert, padded with -1 so that a tile has one expert. Without it a tile is one slot.
+    """
+
+    experts: tl.tensor
+    n_experts: int
+    slots_per_row: int
+    order: tl.tensor | None
+
+
+def output(y: torch.Tensor, bias: torch.Tensor | None) -> Output:
+    token_stride, column_stride = y.stride()
+    return Output(y, token_stride, column_stride, None if bias is None else bias.contiguous())
+
+
+def aligned_rows(x: torch.Tensor) -> torch.Tensor:
+    """`x` itself when its rows can be read in aligned runs of 16, and otherwise a copy padded with zeros."""
+    (m, k), (row_stride, stride) = x.shape, x.stride()
+    if stride == 1 and (k | row_stride | x.data_ptr()) % 16 == 0:
+        return x
+    padded = x.new_zeros(m, k + -k % 16)
+    padded[:, :k] = x
+    return padded
+
+
+def tile_count(m: int, tokens: int, routing: Routing | None) -> int:
+    if routing is None or routing.order is None:
+        return -(-m // tokens)
+    return len(routing.order) // tokens
+
+
+@triton.jit
+def token_at(position: tl.tensor, m: tl.tensor, routing: "Routing | None") -> tl.tensor:
+    """The token at a position among the tiles, as int64, or -1 where there is none."""
+    if routing is not None and routing.order is not None:
+        return tl.load(routing.order + position).to(tl.int64)
+    else:
+        return tl.where(position < m, position, -1).to(tl.int64)
+
+
+@triton.jit
+def row_of_x(token: tl.tensor, routing: "Routing | None") -> tl.tensor:
+    """A row that is safe to read, even for a missing token."""
+    if routing is None:
+        return tl.maximum(token, 0)
+    else:
+        return (tl.maximum(token, 0).to(tl.int32) // routing.slots_per_row).to(tl.int64)
+
+
+@triton.jit
+def matrix_for(position: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, routing: "Routing | None") -> tuple:
+    """For the tile that starts at `position`: its matrix's first row in w, and how many columns to multiply.
+
+    An absent expert has no columns, so nothing is read and the result is zero.
+    """
+    if routing is None:
+        return tl.zeros((), tl.int64), k
+    else:
+        slot = token_at(position, m, routing)
+        expert = tl.load(routing.experts + tl.maximum(slot, 0)).to(tl.int64)
+        return expert * n, tl.where((slot >= 0) & (expert >= 0) & (expert < routing.n_experts), k, 0)
+
+
+@triton.jit
+def store(out: Output, result: tl.tensor, token: tl.tensor, column: tl.tensor, n: tl.tensor) -> None:
+    """Adds the bias, and rounds once."""
+    if out.bias is not None:
+        result += tl.load(out.bias + column, column < n).to(tl.float32)
+    pointer = out.y + token * out.token_stride + column.to(tl.int64) * out.column_stride
+    tl.store(pointer, result, (token >= 0) & (column < n))
