@@ -48,6 +48,7 @@ def every_query(
         q, first, last = query
         return jax.vmap(one_query, (0, 0, 0, 0, 0, None, None))(q, k, v, first, last, scale, soft_cap)
 
+    first, last = jnp.broadcast_to(first, q.shape[:2]), jnp.broadcast_to(last, q.shape[:2])
     queries = tuple(rearrange(x, "b i ... -> i b ...") for x in (q, first, last))
     return jax.tree.map(lambda x: rearrange(x, "i b ... -> b i ..."), lax.map(step, queries))
 
@@ -62,12 +63,13 @@ def formula(
     soft_cap: float | None = None,
 ) -> tuple[Array, Array, Array]:
     """Returns (out, max_logit, exp_sum)."""
-    (batch, q_len, _, dim), kv_len = q.shape, k.shape[1]
+    (_, q_len, _, dim), kv_len = q.shape, k.shape[1]
     first = 0 if first is None else first
-    last = jnp.arange(kv_len - q_len, kv_len) if last is None else last
-    ranges = (jnp.broadcast_to(_narrow(end, kv_len), (batch, q_len)) for end in (first, last))
+    last = jnp.asarray(np.arange(kv_len - q_len, kv_len)) if last is None else last
     scale = dim**-0.5 if scale is None else float(scale)
-    return every_query(q, k, v, *ranges, scale, float(soft_cap) if soft_cap else None)
+    return every_query(
+        q, k, v, _narrow(first, kv_len), _narrow(last, kv_len), scale, float(soft_cap) if soft_cap else None
+    )
 
 
 def attention(
@@ -110,4 +112,4 @@ def _narrow(end: Array | int, kv_len: int) -> Array:
     if isinstance(end, int):
         return jnp.int32(max(-1, min(end, kv_len)))
     limits = np.iinfo(end.dtype)
-    return end.clip(max(-1, limits.min), min(kv_len, limits.max)).astype(jnp.int32)
+    return jnp.asarray(end.clip(max(-1, limits.min), min(kv_len, limits.max)), jnp.int32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from einops import reduce
 from jaxtyping import Array, Float
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 from lowbit import checks
 
 
+@jax.jit
 def formula(
     outs: Float[Array, "parts batch q_len heads v_dim"],
     max_logits: Float[Array, "parts batch q_len heads"],
@@ -18,7 +20,8 @@ def formula(
     empty = max_logit == -jnp.inf
     weights = exp_sums * jnp.exp(max_logits - jnp.where(empty, 0, max_logit))
     exp_sum = weights.sum(axis=0)
-    shares = weights / jnp.where(empty, 1, exp_sum)
+    # XLA divides by way of a reciprocal, which would move a partial that is merged with empty ones alone.
+    shares = jnp.where(weights == exp_sum, 1, weights / jnp.where(empty, 1, exp_sum))
     return reduce(shares[..., None] * outs, "parts ... -> ...", "sum"), max_logit, exp_sum
 
 

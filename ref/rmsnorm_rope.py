@@ -1,19 +1,21 @@
 """Gemma's preparation of queries and keys: a norm over each head, a scale, and a rotation of split halves."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Integer
+from jaxtyping import Array, Float, Float32, Real
 
 from lowbit import checks
 from lowbit.arrays import dtype_name
 from lowbit.ref.tail_rope import angles
 
 
+@jax.jit
 def formula(
     x: Float[Array, "batch seq heads dim"],
     weight: Float[Array, " dim"] | None,
-    positions: Integer[Array, "*#batch seq"],
+    positions: Real[Array, "*#batch seq"],
     frequencies: Float32[Array, " pairs"],
     eps: float,
     weight_offset: float,
@@ -43,5 +45,5 @@ def rmsnorm_rope(
     """Normalise each head of `x [batch, seq, heads, dim]` unless `weight` is None, scale it, and rotate it."""
     checks.rmsnorm_rope(x, weight, positions, frequencies, eps, weight_offset, scale, out_dtype)
     numbers = float(eps), float(weight_offset), float(scale)
-    y = formula(jnp.asarray(x, jnp.float32), weight, positions, frequencies, *numbers)
+    y = formula(x.astype(jnp.float32), weight, positions.astype(jnp.float32), frequencies, *numbers)
     return y.astype(x.dtype if out_dtype is None else dtype_name(out_dtype))

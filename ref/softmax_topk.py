@@ -1,5 +1,7 @@
 """Mixture-of-experts routing: the k largest logits of each row, and their softmax weights."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +17,7 @@ def rank(logits: Float[Array, "*rows experts"]) -> Integer[Array, "*rows experts
     return jnp.where(jnp.isnan(logits), largest, jnp.where(bits < 0, -(bits & largest), bits))
 
 
+@partial(jax.jit, static_argnames=("k", "ties", "renormalize"))
 def formula(
     logits: Float[Array, "*rows experts"], k: int, ties: str, renormalize: bool
 ) -> tuple[Float[Array, "*rows k"], Int32[Array, "*rows k"]]:
@@ -26,6 +29,7 @@ def formula(
     return jnp.take_along_axis(jax.nn.softmax(logits), indices, axis=-1), indices
 
 
+@partial(jax.jit, static_argnames=("k", "ties", "renormalize"))
 def dense_formula(
     logits: Float[Array, "*rows experts"], k: int, ties: str, renormalize: bool
 ) -> Float[Array, "*rows experts"]:
@@ -36,10 +40,10 @@ def dense_formula(
 def softmax_topk(logits: Array, k: int, *, ties: str = "last", renormalize: bool = True) -> tuple[Array, Array]:
     """The float32 weights and int32 indices of each row's `k` best experts, best first."""
     checks.softmax_topk(logits, k, ties)
-    return formula(jnp.asarray(logits, jnp.float32), k, ties, renormalize)
+    return formula(logits.astype(jnp.float32), k, ties, renormalize)
 
 
 def softmax_topk_dense(logits: Array, k: int, *, ties: str = "last", renormalize: bool = True) -> Array:
     """The weights of `softmax_topk` scattered into zeros, in the shape and dtype of `logits`."""
     checks.softmax_topk_dense(logits, k, ties)
-    return dense_formula(jnp.asarray(logits, jnp.float32), k, ties, renormalize).astype(logits.dtype)
+    return dense_formula(logits.astype(jnp.float32), k, ties, renormalize).astype(logits.dtype)

@@ -1,24 +1,26 @@
 """DeepSeek's rotary embedding, which turns adjacent channels at the end of each head."""
 
+import jax
 import jax.numpy as jnp
 from einops import rearrange
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Integer
+from jaxtyping import Array, Float, Float32, Real
 
 from lowbit import checks
 from lowbit.arrays import dtype_name
 
 
 def angles(
-    positions: Integer[Array, "*#batch seq"], frequencies: Float32[Array, " pairs"]
+    positions: Real[Array, "*#batch seq"], frequencies: Float32[Array, " pairs"]
 ) -> Float32[Array, "*#batch seq 1 pairs"]:
     """Both roundings to float32, of the position and of the product, are part of the definition."""
     return jnp.multiply(positions.astype(jnp.float32)[..., None, None], frequencies.astype(jnp.float32))
 
 
+@jax.jit
 def formula(
     x: Float[Array, "batch seq heads dim"],
-    positions: Integer[Array, "*#batch seq"],
+    positions: Real[Array, "*#batch seq"],
     frequencies: Float32[Array, " pairs"],
     inverse: bool,
 ) -> Float[Array, "batch seq heads dim"]:
@@ -31,7 +33,7 @@ def formula(
     re, im = jnp.where(finite, re, 0), jnp.where(finite, im, 0)
     copied, angle = (jnp.where(jnp.isfinite(value), value, 0) for value in (copied, angle))
 
-    cos, sin = jnp.cos(angle), jnp.sin(-angle if inverse else angle)
+    cos, sin = jnp.cos(angle), jnp.sin(jnp.where(inverse, -angle, angle))
     rotated = jnp.stack([re * cos - im * sin, re * sin + im * cos])
     return jnp.concatenate([copied, rearrange(rotated, "part b s h pair -> b s h (pair part)")], axis=-1)
 
@@ -41,5 +43,6 @@ def tail_rope(
 ) -> Array:
     """Rotate adjacent channels at the end of each head of `x [batch, seq, heads, dim]`. Non-finite inputs give 0."""
     checks.tail_rope(x, positions, frequencies, out_dtype)
-    y = formula(jnp.asarray(x, jnp.float32), positions, frequencies, inverse)
+    # Converting positions first keeps NumPy's int64 from being narrowed on the way in.
+    y = formula(x.astype(jnp.float32), positions.astype(jnp.float32), frequencies, inverse)
     return y.astype(x.dtype if out_dtype is None else dtype_name(out_dtype))

@@ -1,0 +1,147 @@
+"""The cases of `attention` and `attention_partial`. What they may return is in `attention_bounds`."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowbit.arrays import BFLOAT16
+from lowbit.conformance.draw import Draw
+from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.ops.attention_bounds import expect_partial, key_ranges, keys_seen
+
+FLOAT32, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
+
+
+class Shape(NamedTuple):
+    batch: int
+    q_len: int
+    kv_len: int
+    heads: int
+    kv_heads: int
+    dim: int
+    v_dim: int
+
+
+# A kernel tiles over q_len · heads / kv_heads rows, and splits 512 keys or more among programs when it has few tiles.
+HALF_PRECISION_SHAPES = (
+    Shape(2, 1, 129, 4, 2, 128, 128),
+    Shape(1, 1, 800, 8, 2, 256, 256),
+    Shape(2, 3, 513, 5, 1, 96, 96),
+    Shape(2, 2, 65, 2, 1, 512, 512),
+    Shape(1, 1, 63, 32, 1, 64, 64),
+    Shape(2, 33, 200, 4, 2, 128, 128),
+    Shape(1, 65, 127, 2, 1, 256, 256),
+    Shape(1, 17, 520, 2, 2, 192, 128),
+    Shape(1, 31, 33, 2, 1, 512, 300),
+    Shape(1, 43, 64, 6, 2, 80, 72),
+    Shape(2, 70, 40, 1, 1, 36, 20),
+)
+ANY_DTYPE_SHAPES = (
+    Shape(2, 1, 33, 4, 2, 16, 16),
+    Shape(1, 1, 515, 4, 1, 128, 128),
+    Shape(2, 33, 47, 2, 1, 24, 7),
+    Shape(1, 65, 65, 2, 2, 72, 130),
+    Shape(1, 5, 31, 2, 1, 512, 512),
+    Shape(1, 18, 32, 3, 3, 1, 1),
+)
+EMPTY_SHAPES = (
+    Shape(2, 3, 0, 2, 1, 8, 8),
+    Shape(0, 3, 4, 2, 1, 8, 8),
+    Shape(1, 0, 4, 2, 1, 8, 8),
+    Shape(1, 3, 4, 0, 0, 8, 8),
+    Shape(1, 3, 4, 2, 1, 8, 0),
+)
+# Of q, and of k and v.
+HALF_PRECISION_DTYPES = ((BFLOAT16, BFLOAT16), (FLOAT16, FLOAT16))
+OTHER_DTYPES = (*2 * [(FLOAT32, FLOAT32), (FLOAT32, BFLOAT16)], (FLOAT16, FLOAT32), (BFLOAT16, FLOAT16))
+
+
+def cases(draw: Draw) -> Arguments:
+    shape = draw.in_turn(*HALF_PRECISION_SHAPES, *ANY_DTYPE_SHAPES, None) or draw.one_of(*EMPTY_SHAPES)
+    ranges = draw.in_turn("causal", "window", "window", "padding", "scattered", "numbers")
+    values = draw.in_turn("smooth", "smooth", "smooth", "hostile", "range ends", "uniform")
+    spoilt = draw.in_turn("nothing", "unseen keys", "unseen keys", "a few elements", "a few elements")
+    soft_cap = draw.in_turn(None, None, 0.0, 2.0, 50.0)
+    q_dtype, kv_dtype = draw.one_of(*(HALF_PRECISION_DTYPES if shape in HALF_PRECISION_SHAPES else OTHER_DTYPES))
+
+    first, last = _ranges(draw, ranges, shape)
+    ends = key_ranges(first, last, shape.batch, shape.q_len, shape.kv_len)
+    scale = draw.one_of(None, None, None, 0.11, 0.11, -0.07, 0.0)
+    q_texture, k_texture, v_texture = {"hostile": (None, None, None), "smooth": ("normal", "normal", None)}.get(
+        values, ("integers", "integers", "integers")
+    )
+    q_size = 0 if values == "uniform" else 30 if soft_cap == 50 else 2  # logits on which the cap has an effect
+    q = draw.floats((shape.batch, shape.q_len, shape.heads, shape.dim), q_dtype, texture=q_texture, scale=q_size)
+    k = draw.floats((shape.batch, shape.kv_len, shape.kv_heads, shape.dim), kv_dtype, texture=k_texture)
+    v = draw.floats((*k.shape[:3], shape.v_dim), kv_dtype, texture=v_texture, scale=8)
+    if values == "range ends" and shape.dim >= 6:
+        _point_at_range_ends(draw, q, k, *ends)
+        scale, soft_cap = 256.0, None
+    if spoilt == "unseen keys":
+        _spoil_unseen(draw, q, k, v, keys_seen(*ends, shape.kv_len))
+    elif spoilt == "a few elements":
+        q, k, v = (draw.sprinkle(x, [np.nan, np.nan, np.inf, -np.inf], _few(draw, x)) for x in (q, k, v))
+    return {"q": q, "k": k, "v": v, "first": first, "last": last, "scale": scale, "soft_cap": soft_cap}
+
+
+def partial_cases(draw: Draw) -> Arguments:
+    arguments = cases(draw)
+    if arguments["last"] is None:
+        q_len, kv_len = arguments["q"].shape[1], arguments["k"].shape[1]
+        arguments["last"] = np.arange(kv_len - q_len, kv_len, dtype=np.int32)
+    return arguments
+
+
+def expect(q: np.ndarray, **arguments: Any) -> list[tuple[Expected]]:
+    [(out, _, _)] = expect_partial(q, **arguments)
+    return [(replace(out, dtype=q.dtype),)]
+
+
+def _ranges(draw: Draw, kind: str, shape: Shape) -> tuple[Any, Any]:
+    batch, q_len, kv_len = shape[:3]
+    match kind:
+        case "causal":
+            return None, None
+        case "window":
+            window = draw.one_of(1, 3, 17, 64, 65, kv_len // 2)
+            return np.arange(kv_len - q_len, kv_len, dtype=draw.one_of(np.int32, np.int64)) - window + 1, None
+        case "padding":
+            first = draw.integers((batch, 1), draw.one_of(np.uint8, np.int16), 0, min(kv_len // 3, 255))
+            return first, draw.integers((batch, 1), np.uint32, kv_len // 3, kv_len, edges=(0, 2**32 - 1))
+        case "scattered":  # some are empty, and some lie partly or wholly outside the keys
+            edges = (-(2**32), 2**32 + 1, -1, 0, 31, 32, 63, 64, kv_len - 1, kv_len)
+            first = draw.integers((batch, q_len), np.int64, -5, 2 * kv_len // 3, edges=edges)
+            return first, draw.integers((batch, q_len), np.int64, kv_len // 3, kv_len + 5, edges=edges)
+    return draw.one_of(1, 3, -(2**40), kv_len // 2), draw.one_of(kv_len - 2, kv_len - 2, 2**40, kv_len // 2, 0)
+
+
+def _point_at_range_ends(draw: Draw, q: np.ndarray, k: np.ndarray, first: np.ndarray, last: np.ndarray) -> None:
+    """Make q·k = j − last for some heads and first − j for the others, so that a large scale picks that one key."""
+
+    def terms(index: np.ndarray) -> np.ndarray:  # hexadecimal, so that every float type holds them
+        return index[..., None] & np.array([0xF, 0xF0, 0xF00])
+
+    sign = draw.random.choice([-1, 1], q.shape[:3])
+    target = np.where(sign > 0, last[..., None], first[..., None])
+    channels = draw.random.permutation(q.shape[3])[:6]
+    q[:] = 0
+    q[..., channels[:3]], k[..., channels[:3]] = sign[..., None], terms(np.arange(k.shape[1]))[:, None]
+    q[..., channels[3:]], k[..., channels[3:]] = -sign[..., None] * terms(target), 1
+
+
+def _spoil_unseen(draw: Draw, q: np.ndarray, k: np.ndarray, v: np.ndarray, seen: np.ndarray) -> None:
+    """Fill the keys that no query sees, and the queries that see no key, as `torch.empty` might."""
+    for x, unseen in ((q, ~seen.any(axis=2)), (k, ~seen.any(axis=1)), (v, ~seen.any(axis=1))):
+        largest = np.nextafter(np.array(np.inf, x.dtype), np.array(0, x.dtype))
+        x[unseen] = draw.one_of(np.nan, np.nan, np.inf, largest)
+    v[:, -1:, :1] = np.nan  # under a causal range, only the last query may notice
+
+
+def _few(draw: Draw, x: np.ndarray) -> int:
+    """So few that some heads usually stay clean."""
+    return int(draw.chance(0.6 if x.shape[0] * x.shape[2] > 1 else 0.3))
+
+
+ATTENTION = Op("attention", cases, expect, count=36)
+ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=18)

@@ -1,0 +1,69 @@
+"""`merge_attention`. The maximum is exact, and so is a merge in which at most one partial is not empty."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lowbit.conformance.draw import Draw
+from lowbit.conformance.op import FLOAT32_ROUNDING, SMALLEST_NORMAL, Arguments, Expected, Op
+from lowbit.conformance.oracle import evaluate, widen
+from lowbit.conformance.roundings import DIVISION_ERROR, EXPONENT_ERROR, FUNCTION_ERROR, OVERFLOW
+from lowbit.ref.merge_attention import formula
+
+# The number of partials, and the shape of out. One Triton launch merges up to eight.
+SHAPES = (
+    (1, (2, 3, 2, 16)),
+    (2, (2, 17, 4, 128)),
+    (3, (1, 5, 3, 65)),
+    (8, (3, 1, 2, 512)),
+    (9, (1, 33, 1, 7)),
+    (17, (2, 2, 2, 72)),
+    (2, (1, 3, 2, 0)),
+    (2, (2, 0, 2, 8)),
+)
+
+
+def cases(draw: Draw) -> Arguments:
+    count, shape = draw.in_turn(*SHAPES)
+    spread, centre = draw.in_turn((0, 0), (1, 0), (3, 1000), (3, -1000), (200, 0))
+    spoilt = draw.one_of(None, *range(count))
+    partials = []
+    for index in range(count):
+        out = draw.floats(shape, np.float32, non_finite=index == spoilt)
+        max_logit = centre + draw.floats(shape[:3], np.float32, texture="normal", scale=spread)
+        exp_sum = np.exp(draw.random.uniform(0, 8, shape[:3])).astype(np.float32)
+        sink = draw.random.random(shape[:3]) < 0.1
+        out[sink], exp_sum[sink] = 0, 1
+        empty = draw.random.random(shape[:3]) < draw.one_of(0.2, 0.5, 0.9)
+        out[empty], max_logit[empty], exp_sum[empty] = 0, -np.inf, 0
+        partials.append((out, max_logit, exp_sum))
+    return {"partials": partials}
+
+
+def expect(partials: Sequence[Sequence[np.ndarray]]) -> list[tuple[Expected, Expected, Expected]]:
+    outs, max_logits, exp_sums = (widen(np.stack(field)) for field in zip(*partials))
+    out, max_logit, exp_sum = evaluate(formula, outs, max_logits, exp_sums)
+
+    filled = max_logits > -np.inf
+    gaps = np.where(filled, max_logit - max_logits, 0)
+    shares = np.where(filled, exp_sums * np.exp(-gaps) / exp_sum, 0)
+    # Merged two at a time, a partial goes through an exp, a product, a sum and a division for each of the others.
+    steps = np.maximum(filled.sum(axis=0) - 1, 0)
+    weight_errors = shares * (EXPONENT_ERROR * gaps + steps * (FUNCTION_ERROR + 2 * FLOAT32_ROUNDING))
+    total_error = weight_errors.sum(axis=0)
+    share_errors = weight_errors + shares * (total_error + steps * (DIVISION_ERROR + 2 * FLOAT32_ROUNDING))
+    flushed = SMALLEST_NORMAL * ((1 + exp_sums)[..., None] * np.abs(outs) + 2)
+    out_error = np.sum(share_errors[..., None] * np.abs(outs) + flushed, axis=0) * (steps > 0)[..., None]
+
+    unnormalised = np.sum(exp_sums[..., None] * np.nan_to_num(np.abs(outs), posinf=0), axis=0)
+    overflows = np.any(unnormalised >= OVERFLOW, axis=-1, keepdims=True)
+    return [
+        (
+            Expected(out, np.float32, out_error, ~np.isfinite(out), overflows, name="out"),
+            Expected(max_logit, np.float32, name="max_logit"),
+            Expected(exp_sum, np.float32, exp_sum * total_error, name="exp_sum"),
+        )
+    ]
+
+
+MERGE_ATTENTION = Op("merge_attention", cases, expect, count=16)
