@@ -5,7 +5,7 @@ from importlib import metadata
 
 import torch
 
-_PACKAGES = ("lowbit", "torch", "triton", "jax", "numpy")
+_PACKAGES = ("lowbit", "torch", "triton", "jax", "numpy", "bitsandbytes")
 
 
 def environment() -> dict[str, str]:

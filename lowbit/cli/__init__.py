@@ -4,10 +4,12 @@ import os
 
 import typer
 
+from lowbit.cli.bench import bench
 from lowbit.cli.conform import conform
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(conform)
+app.command()(bench)
 
 
 @app.callback()

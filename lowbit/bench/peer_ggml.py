@@ -1,0 +1,89 @@
+"""ggml's CUDA matmul as a peer, through its shared libraries."""
+
+import contextlib
+import ctypes
+import functools
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowbit.arrays import to_numpy
+from lowbit.bench.timing import REPLAYS, copies_for
+from lowbit.formats import BLOCK_FORMATS
+from lowbit.tensor import QuantizedTensor
+
+FLOAT32_TYPE_ID = 0
+WARM_UP_RUNS = 4  # ggml captures its CUDA graph only once it has seen the same graph repeat
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", ctypes.c_size_t), ("mem_buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
+    "ggml_version": (ctypes.c_char_p,),
+    "ggml_init": (_POINTER, _InitParams),
+    "ggml_free": (None, _POINTER),
+    "ggml_new_tensor_2d": (_POINTER, _POINTER, ctypes.c_int, ctypes.c_int64, ctypes.c_int64),
+    "ggml_mul_mat": (_POINTER, _POINTER, _POINTER, _POINTER),
+    "ggml_new_graph": (_POINTER, _POINTER),
+    "ggml_build_forward_expand": (None, _POINTER, _POINTER),
+    "ggml_backend_cuda_init": (_POINTER, ctypes.c_int),
+    "ggml_backend_free": (None, _POINTER),
+    "ggml_backend_alloc_ctx_tensors": (_POINTER, _POINTER, _POINTER),
+    "ggml_backend_buffer_free": (None, _POINTER),
+    "ggml_backend_tensor_set": (None, _POINTER, _POINTER, _SIZE, _SIZE),
+    "ggml_backend_tensor_get": (None, _POINTER, _POINTER, _SIZE, _SIZE),
+    "ggml_backend_tensor_copy": (None, _POINTER, _POINTER),
+    "ggml_backend_graph_compute": (ctypes.c_int, _POINTER, _POINTER),
+}
+
+
+@functools.cache
+def load(folder: Path) -> ctypes.CDLL:
+    """Raises OSError, with the loader's reason, when the folder lacks a library or one of its dependencies."""
+    ctypes.CDLL(str(folder.resolve() / "libggml-base.so"), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(str(folder.resolve() / "libggml-cuda.so"), ctypes.RTLD_GLOBAL)
+    for name, (result, *parameters) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
+    return library
+
+
+def time_linear(folder: Path, x: np.ndarray, w: QuantizedTensor) -> tuple[float, np.ndarray]:
+    """Median microseconds per call, and the result. ggml replays its own CUDA graph, which the host's clock times."""
+    ggml, (n, k), m = load(folder), w.shape, len(x)
+    data, y = to_numpy(w.arrays["data"]), np.empty((m, n), np.float32)
+    calls = 96 if m < 512 else 8
+    copies = copies_for(w.nbytes)
+    with contextlib.ExitStack() as cleanup:
+        backend = ggml.ggml_backend_cuda_init(0)
+        cleanup.callback(ggml.ggml_backend_free, backend)
+        context = ggml.ggml_init(_InitParams(16 << 20, None, True))
+        cleanup.callback(ggml.ggml_free, context)
+        weights = [ggml.ggml_new_tensor_2d(context, BLOCK_FORMATS[w.format].type_id, k, n) for _ in range(copies)]
+        inputs, graph = ggml.ggml_new_tensor_2d(context, FLOAT32_TYPE_ID, k, m), ggml.ggml_new_graph(context)
+        products = [ggml.ggml_mul_mat(context, weights[i % copies], inputs) for i in range(calls + -calls % copies)]
+        for product in products:
+            ggml.ggml_build_forward_expand(graph, product)
+        buffer = ggml.ggml_backend_alloc_ctx_tensors(context, backend)
+        if not buffer:
+            raise MemoryError("ggml could not allocate its tensors on the GPU.")
+        cleanup.callback(ggml.ggml_backend_buffer_free, buffer)
+
+        ggml.ggml_backend_tensor_set(inputs, x.ctypes.data, 0, x.nbytes)
+        ggml.ggml_backend_tensor_set(weights[0], data.ctypes.data, 0, data.nbytes)
+        for copy in weights[1:]:
+            ggml.ggml_backend_tensor_copy(weights[0], copy)
+        times = []
+        for _ in range(WARM_UP_RUNS + REPLAYS):
+            start = time.perf_counter()
+            if status := ggml.ggml_backend_graph_compute(backend, graph):
+                raise RuntimeError(f"ggml_backend_graph_compute failed with status {status}.")
+            times.append((time.perf_counter() - start) * 1e6 / len(products))
+        ggml.ggml_backend_tensor_get(products[-1], y.ctypes.data, 0, y.nbytes)
+    return statistics.median(times[WARM_UP_RUNS:]), y
