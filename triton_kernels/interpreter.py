@@ -85,6 +85,7 @@ def _interpreting(name: str, extents: list[tuple[int, int]]) -> Iterator[None]:
             JITFunction, "__get__", lambda self, x, _=None: self if x is None else functools.partial(self, x)
         )
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6, NumPy 2.4
+        scope.set_attr(tl.constexpr, "__rmod__", lambda self, left: tl.constexpr(left % self.value))
         scope.set_attr(_BUILDER, "cast_impl", _cast)
         scope.set_attr(_BUILDER, "binary_op", _binary_op)
         scope.set_attr(_BUILDER, "create_dot", _dot)

@@ -6,7 +6,16 @@ from typing import Annotated
 import typer
 from rich.progress import track
 
-from lowbit.cli.common import check_writable, choices, console, error_console, refuse, say, write_json
+from lowbit.cli.common import (
+    check_writable,
+    choices,
+    console,
+    error_console,
+    refuse,
+    refusing_bad_input,
+    say,
+    write_json,
+)
 from lowbit.formats import FORMATS
 
 MAX_CASES = 1_000_000
@@ -20,12 +29,16 @@ def conform(
     cases: Annotated[
         int | None, typer.Option(min=1, max=MAX_CASES, help="Cases for each op and format.", show_default="by op")
     ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE.gguf", help="Check dequantize and linear on this file's tensors.")
+    ] = None,
     jobs: Annotated[int, typer.Option(min=1, max=256, help="Worker processes.")] = 1,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as JSON.")] = None,
 ) -> None:
     """Run the same seeded cases on every backend. Exits with 0 on a pass, 1 on a failure and 2 on a wrong call."""
-    from lowbit.conformance.backends import BACKENDS, missing
+    from lowbit.conformance.backends import BACKENDS, load_backend, missing
     from lowbit.conformance.ops import OPS
+    from lowbit.conformance.real_weights import file_cases
     from lowbit.conformance.report import Report, describe_failure
     from lowbit.conformance.runner import random_cases, run
 
@@ -41,12 +54,20 @@ def conform(
         else:
             report.notes.append(f"Left out the {name} backend: {reason}.")
 
-    recipes = random_cases(ops, formats, seed, cases)
-    if not recipes:
-        refuse(f"nothing to check: --format selects no case of {', '.join(ops)}.")
-
+    if weights is None:
+        recipes = random_cases(ops, formats, seed, cases)
+        cause = f"--format selects no case of {', '.join(ops)}"
+    else:
+        has_gpu = any(load_backend(name).on_gpu for name in backends)
+        with refusing_bad_input():
+            recipes, notes = file_cases(weights, ops, formats, seed, cases, has_gpu)
+        report.notes += notes
+        cause = f"--weights runs dequantize and linear on quantised tensors, and the options select none of {weights}"
     for note in report.notes:
         say(note)
+    if not recipes:
+        refuse(f"nothing to check: {cause}.")
+
     for outcomes in track(run(recipes, backends, jobs), "Checking", len(recipes), console=error_console):
         report.outcomes += outcomes
         for outcome in outcomes:

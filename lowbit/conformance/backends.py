@@ -37,7 +37,13 @@ class Backend:
     how: str
     device: str | None
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.how in ("cuda", "mps", "gpu")
+
     def supports(self, case: Case) -> bool:
+        if case.gpu_only and self.how in ("interpreted", "emulated"):
+            return False
         if case.op == "quantize" and self.name != "ref":
             return case.format in ("nf4", "fp4", "int8", "q4_0", "q8_0")
         return hasattr(self.module, case.op)
@@ -45,7 +51,7 @@ class Backend:
     def call(self, op: Op, case: Case, first_output: Expected) -> Any:
         """The result, on the host. Raises BrokenContract, or whatever the backend raises."""
         result = self._call_once(op, case, first_output)
-        if case.repeat or self.device in ("cuda", "mps"):
+        if case.repeat or self.on_gpu:
             again = self._call_once(op, case, first_output)
             if [array.tobytes() for array in arrays_in(result)] != [array.tobytes() for array in arrays_in(again)]:
                 raise BrokenContract("the same call gives the same bits", "a second call gave another result")

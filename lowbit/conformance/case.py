@@ -24,6 +24,7 @@ class Case:
         layouts: By argument name, for those that are not contiguous. It holds for every array in that argument.
         out: The layout of `out=`, IN_PLACE, or None to let the op allocate its result.
         repeat: Whether to call twice and compare the bits. On a GPU every case does.
+        gpu_only: Too large for a backend that is interpreted or emulated.
     """
 
     op: str
@@ -33,6 +34,7 @@ class Case:
     layouts: dict[str, str] = field(default_factory=dict)
     out: str | None = None
     repeat: bool = False
+    gpu_only: bool = False
 
     @property
     def dtype(self) -> str:

@@ -39,6 +39,20 @@ def _bytes_under(words: tl.tensor, TOP: tl.constexpr, DTYPE: tl.constexpr) -> tl
 
 
 @triton.jit
+def byte_of(word: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """One unsigned byte as float32. In this form it is a single instruction."""
+    return tl.inline_asm_elementwise(
+        f"{{.reg .b32 byte; bfe.u32 byte, $1, {8 * BYTE}, 8; cvt.rn.f32.u8 $0, byte;}}", "=f,r", [word], tl.float32, True, 1
+    )
+
+
+@twin_of(byte_of)
+@triton.jit
+def _byte_of(word: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    return (word >> 8 * BYTE & 255).to(tl.float32)
+
+
+@triton.jit
 def fields(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """The first four WIDTH-bit fields of each word, each with the higher bits still above it."""
     return interleave4(words, words >> WIDTH, words >> 2 * WIDTH, words >> 3 * WIDTH)

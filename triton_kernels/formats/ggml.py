@@ -6,7 +6,7 @@ import triton.language as tl
 
 from lowbit import code_tables
 from lowbit.triton_kernels.formats.blocks import Block, bytes_at, codes, half, sub_block_field, widen_half, words
-from lowbit.triton_kernels.formats.conversions import fields, look_up, signed_bytes
+from lowbit.triton_kernels.formats.conversions import byte_of, fields, look_up, signed_bytes
 from lowbit.triton_kernels.formats.registers import split4
 from lowbit.triton_kernels.formats.runs import Run
 
@@ -113,8 +113,8 @@ def _six_bit_scales(block: Block, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     scales = tl.where(early, scales & 0x3F3F3F3F, rest & 0x0F0F0F0F | scales >> 2 & 0x30303030)
     minima = tl.where(early, minima & 0x3F3F3F3F, rest >> 4 & 0x0F0F0F0F | minima >> 2 & 0x30303030)
     shift = block.column // 32 % 4 * 8
-    SHIFT: tl.constexpr = block.STEP // 32 % 4 * 8
-    return d * (scales >> shift >> SHIFT).to(tl.uint8), m * (minima >> shift >> SHIFT).to(tl.uint8)
+    BYTE: tl.constexpr = block.STEP // 32 % 4
+    return d * byte_of(scales >> shift, BYTE), m * byte_of(minima >> shift, BYTE)
 
 
 @triton.jit

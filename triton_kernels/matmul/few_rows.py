@@ -64,7 +64,7 @@ def _multiply(
     zero_codes = tl.load(w.data.to(tl.pointer_type(tl.int32)) + row + tl.arange(0, LENGTH // 4), n < 0, F.zero * 0x01010101)
     minus_zero = _as_weight_operand(bytes_under(zero_codes, TOP | 0x80, DTYPE))
 
-    total = tl.zeros((WARPS, 16, 8), tl.float32)
+    scaled, lowered = tl.zeros((WARPS, 16, 8), tl.float32), tl.zeros((WARPS, 16, 8), tl.float32)
     for first_span in range(0, tl.cdiv(w.k, SPAN), WARPS):
         span = first_span + warp
         for STEP in tl.static_range(0, SPAN, F.sub_block_size):
@@ -73,33 +73,28 @@ def _multiply(
             inputs = _as_input_operand(load_run(x + start, LENGTH, LENGTH, start < w.k if F.overhang else None))
             offset = tl.dot(minus_zero, inputs)  # −(BIAS + zero) · UNIT · Σ x
             if F.has_minimum:
-                total += _per_row(run.minimum * (1 / BIAS)) * offset
-            total += _per_row(run.scale) * tl.dot(_as_weight_operand(bytes_under(run.codes, TOP, DTYPE)), inputs, offset)
+                lowered += _per_row(run.minimum) * offset
+            scaled += _per_row(run.scale) * tl.dot(_as_weight_operand(bytes_under(run.codes, TOP, DTYPE)), inputs, offset)
 
     token = token_at(tl.arange(0, 8)[None, :], m, None)
-    store(out, tl.sum(total, 0) * (1 / UNIT), token, first_row + tl.arange(0, 16)[:, None], n)
+    store(out, tl.sum(scaled + lowered * (1 / BIAS), 0) * (1 / UNIT), token, first_row + tl.arange(0, 16)[:, None], n)
 
 
 @triton.jit
 def _as_weight_operand(runs: tl.tensor) -> tl.tensor:
-    """[threads, 2 rows, length] as [warps, 16 rows, k]. A lane holds k in groups of four, of which it feeds two pairs."""
+    """[threads, 2 rows, length] as [warps, 16 rows, k]. Another order of k would be right too, but costs moves."""
     WARPS: tl.constexpr = runs.shape[0] // 32
-    GROUPS: tl.constexpr = runs.shape[2] // 4
-    # (warp, quad, lane, row, ...) becomes (warp, row, quad, ...)
-    if GROUPS == 2:
-        return runs.reshape(WARPS, 8, 4, 2, 2, 2, 2).permute(0, 3, 1, 5, 2, 4, 6).reshape(WARPS, 16, 32)
-    else:
-        return runs.reshape(WARPS, 8, 4, 2, 4).permute(0, 3, 1, 2, 4).reshape(WARPS, 16, 16)
+    STEPS: tl.constexpr = runs.shape[2] // 4
+    # (warp, quad, lane, row, half, step, 2) becomes (warp, row, quad) by (step, lane, half, 2).
+    return runs.reshape(WARPS, 8, 4, 2, 2, STEPS, 2).permute(0, 3, 1, 5, 2, 4, 6).reshape(WARPS, 16, 16 * STEPS)
 
 
 @triton.jit
 def _as_input_operand(runs: tl.tensor) -> tl.tensor:
     """[threads, 1, length] as [warps, k, 8 tokens], with k in the order of `_as_weight_operand`."""
     WARPS: tl.constexpr = runs.shape[0] // 32
-    if runs.shape[2] == 8:
-        return runs.reshape(WARPS, 8, 4, 2, 2, 2).permute(0, 4, 2, 3, 5, 1).reshape(WARPS, 32, 8)
-    else:
-        return runs.reshape(WARPS, 8, 16).permute(0, 2, 1)
+    STEPS: tl.constexpr = runs.shape[2] // 4
+    return runs.reshape(WARPS, 8, 4, 2, STEPS, 2).permute(0, 4, 2, 3, 5, 1).reshape(WARPS, 16 * STEPS, 8)
 
 
 @triton.jit

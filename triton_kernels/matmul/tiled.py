@@ -131,8 +131,10 @@ def _multiply(
     tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     first_row, token_tile = tile // token_tiles * ROWS, tile % token_tiles
     matrix, k = matrix_for(token_tile * TOKENS, m, n, w.k, routing)
-    thread = tl.arange(0, 2 * ROWS)[:, None, None]
-    row = first_row + thread // 32 * 16 + thread // 4 % 8 + 8 * tl.arange(0, 2)[None, :, None]
+    # Every thread appears twice, once for each of its rows. On an axis of their own they would clash in shared memory.
+    twice = tl.arange(0, 4 * ROWS)[:, None, None]
+    thread, second = twice % (2 * ROWS), twice // (2 * ROWS)
+    row = first_row + thread // 32 * 16 + thread // 4 % 8 + 8 * second
     row, column = matrix + tl.minimum(row, n - 1), paired_column(thread % 4, F)
     spans = tl.cdiv(k, SPAN)
     arranged += token_tile.to(tl.int64) * spans * (TOKENS * SPAN)
@@ -141,8 +143,8 @@ def _multiply(
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for span in range(part * spans // parts, (part + 1) * spans // parts):
         runs = concatenate(_two_runs(w, row, span, column, 0, F), _two_runs(w, row, span, column, 128, F)).to(DTYPE)
-        # (warp, quad, lane, row, pair, 2) becomes (warp, row, quad) by (pair, lane, 2).
-        weights = runs.reshape(ROWS // 16, 8, 4, 2, 32, 2).permute(0, 3, 1, 4, 2, 5).reshape(ROWS, SPAN)
+        # (row, warp, quad, lane, pair, 2) becomes (warp, row, quad) by (pair, lane, 2).
+        weights = runs.reshape(2, ROWS // 16, 8, 4, 32, 2).permute(1, 0, 2, 4, 3, 5).reshape(ROWS, SPAN)
         total = tl.dot(weights, tl.load(arranged + tl.cast(span, tl.int64) * (TOKENS * SPAN) + within_span), total)
 
     token = token_at(token_tile * TOKENS + tl.arange(0, TOKENS)[None, :], m, routing)
