@@ -117,6 +117,12 @@ class Packing(NamedTuple):
     sub_scales_and_minima: NibblePairs | SixBitPairs | None = None
     table: np.ndarray | None = None  # what the codes stand for, when not for themselves
 
+    @property
+    def levels(self) -> np.ndarray:
+        """The value of each code, from the lowest code up."""
+        values = np.arange(self.codes.lowest, self.codes.highest + 1) if self.table is None else self.table
+        return values.astype(np.float32)
+
 
 PACKINGS = {
     "q4_0": Packing(Integers(Bits("qs", 4, 16), bias=8)),

@@ -5,12 +5,13 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Float32
+from jaxtyping import Bool, Float, Float32
 
 from lowbit import checks
 from lowbit.formats import BlockFormat, TableFormat
-from lowbit.ref.ggml_blocks import poisoned, write_blocks
+from lowbit.ref.ggml_blocks import Unpacked, poisoned, write_blocks
 from lowbit.ref.quantize_rules import RULES
 from lowbit.ref.quantize_search import search
 from lowbit.ref.quantize_tables import table_rule, write_tables
@@ -40,7 +41,11 @@ def quantize(
     found, block_size = checks.quantize(x, format, block_size, nested, code, importance)
     if isinstance(found, TableFormat):
         return _quantize_table(x, found.code if code is None else code, found, block_size, bool(nested))
-    return _quantize_blocks(x, importance, found)
+    if found.name in RULES:
+        return _quantize_by_rule(x, found)
+    # A search takes seconds to compile, so it gets the same types on every call.
+    importance = np.ones(x.shape[-1], np.float32) if importance is None else importance.astype(np.float32)
+    return _quantize_by_search(x.astype(np.float32), importance, found)
 
 
 @functools.partial(jax.jit, static_argnames=("format", "block_size", "nested"))
@@ -50,16 +55,19 @@ def _quantize_table(x: Array, code: Array, format: TableFormat, block_size: int,
 
 
 @functools.partial(jax.jit, static_argnames="format")
-def _quantize_blocks(x: Array, importance: Array | None, format: BlockFormat) -> QuantizedTensor:
-    per_row = (x.shape[-1] // format.block_size, format.block_size)
-    rows = lax.stop_gradient(x).astype(jnp.float32).reshape(math.prod(x.shape[:-1]), *per_row)
-    sound = jnp.isfinite(rows)
-    if format.name in RULES:
-        parts = RULES[format.name](rows.reshape(-1, format.block_size), format.name)
-    else:
-        importance = jnp.ones(x.shape[-1]) if importance is None else lax.stop_gradient(importance)
-        importance = importance.astype(jnp.float32).reshape(per_row)
-        sound &= jnp.isfinite(importance) & (importance >= 0)
-        parts = search(rows, importance, format)
-    parts = poisoned(parts, ~sound.all(axis=-1).reshape(-1, 1), format)
-    return QuantizedTensor.from_ggml(write_blocks(parts, format), format.name, x.shape)
+def _quantize_by_rule(x: Array, format: BlockFormat) -> QuantizedTensor:
+    blocks = lax.stop_gradient(x).astype(jnp.float32).reshape(-1, format.block_size)
+    return _write(RULES[format.name](blocks, format.name), jnp.isfinite(x), format)
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def _quantize_by_search(x: Array, importance: Array, format: BlockFormat) -> QuantizedTensor:
+    x, importance = lax.stop_gradient((x, importance))
+    row = (x.shape[-1] // format.block_size, format.block_size)
+    parts = search(x.reshape(math.prod(x.shape[:-1]), *row), importance.reshape(row), format)
+    return _write(parts, jnp.isfinite(x) & jnp.isfinite(importance) & (importance >= 0), format)
+
+
+def _write(parts: Unpacked, sound: Bool[Array, "..."], format: BlockFormat) -> QuantizedTensor:
+    bad = ~sound.reshape(-1, format.block_size).all(axis=1, keepdims=True)
+    return QuantizedTensor.from_ggml(write_blocks(poisoned(parts, bad, format), format), format.name, sound.shape)

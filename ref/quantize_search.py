@@ -46,15 +46,9 @@ class Problem:
     importance: Array
     packing: Packing
 
-    @property
-    def levels(self) -> np.ndarray:
-        """The values that a code can stand for, in increasing order."""
-        codes, table = self.packing.codes, self.packing.table
-        return (np.arange(codes.lowest, codes.highest + 1) if table is None else table).astype(np.float32)
-
     def values(self, scale: Array, minimum: Array) -> Array:
         """The level nearest to each weight."""
-        target, levels = (self.x + minimum) * _ratio(1, scale), self.levels
+        target, levels = (self.x + minimum) * _ratio(1, scale), self.packing.levels
         if self.packing.table is None:
             return jnp.clip(jnp.round(target), levels[0], levels[-1])
         nearest = jnp.full_like(target, levels[0])
@@ -98,7 +92,7 @@ def search(
         parts = _fit_blocks(problem, fit)
     codes = parts.codes
     if problem.packing.table is not None:
-        codes = sum((codes > level for level in problem.levels[:-1]), jnp.zeros(codes.shape, jnp.int32))
+        codes = sum((codes > level for level in problem.packing.levels[:-1]), jnp.zeros(codes.shape, jnp.int32))
     parts = parts._replace(codes=codes.astype(jnp.int32))
     return jax.tree.map(lambda array: rearrange(array, "row block sub i -> (row block) (sub i)"), parts)
 
@@ -119,7 +113,7 @@ def _range_starts(problem: Problem) -> tuple[Start, list]:
     low, high = jnp.minimum(problem.x.min(SUB_BLOCK, keepdims=True), 0), problem.x.max(SUB_BLOCK, keepdims=True)
 
     def start(overhangs: Array) -> tuple[Array, Array]:
-        scale = (high - low) / (problem.levels[-1] + overhangs.sum())
+        scale = (high - low) / (problem.packing.levels[-1] + overhangs.sum())
         return scale, -low - overhangs[0] * scale
 
     return start, [(0, 0), *itertools.product(OVERHANGS, repeat=2)]
@@ -127,7 +121,7 @@ def _range_starts(problem: Problem) -> tuple[Start, list]:
 
 def _peak_starts(problem: Problem) -> tuple[Start, list]:
     """A sub-block's peak lands near the lowest level, or near the highest."""
-    peak, levels = signed_peak(problem.x), problem.levels
+    peak, levels = signed_peak(problem.x), problem.packing.levels
     targets = np.outer([levels[0], levels[-1]], STRETCHES[len(levels)])
     return lambda target: (peak / target, jnp.zeros_like(peak)), [levels[0], *targets.flat]
 
