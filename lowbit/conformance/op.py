@@ -34,7 +34,7 @@ class Expected:
     name: str = "result"
 
 
-def _as_tuple(result: Any) -> tuple[np.ndarray, ...]:
+def _as_tuple(result: Any, arguments: Arguments) -> tuple[np.ndarray, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
@@ -51,7 +51,7 @@ class Op:
         formats: The formats that `draw.format` goes through.
         takes_out: Whether the kernels accept `out=`.
         in_place: The argument that `out` may be.
-        observe: Turns a backend's result, already on the host, into the arrays that `expect` describes.
+        observe: Turns a backend's result, already on the host, and the arguments into what `expect` describes.
     """
 
     name: str
@@ -61,4 +61,4 @@ class Op:
     formats: tuple[str, ...] = ()
     takes_out: bool = False
     in_place: str | None = None
-    observe: Callable[[Any], tuple[np.ndarray, ...]] = _as_tuple
+    observe: Callable[[Any, Arguments], tuple[np.ndarray, ...]] = _as_tuple

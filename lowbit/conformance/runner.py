@@ -77,7 +77,7 @@ def check(case: Case, backends: Sequence[Backend]) -> list[Outcome]:
 def _verdict(case: Case, backend: Backend, alternatives: Sequence[tuple[Expected, ...]]) -> Verdict:
     op = OPS[case.op]
     try:
-        outputs = op.observe(backend.call(op, case, alternatives[0][0]))
+        outputs = op.observe(backend.call(op, case, alternatives[0][0]), case.arguments)
     except BrokenContract as broken:
         return Verdict(broken.failure)
     except Exception as error:
