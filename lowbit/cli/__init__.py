@@ -6,9 +6,11 @@ import typer
 
 from lowbit.cli.bench import bench
 from lowbit.cli.conform import conform
+from lowbit.cli.inspect import inspect
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(conform)
+app.command()(inspect)
 app.command()(bench)
 
 

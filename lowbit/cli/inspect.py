@@ -1,0 +1,95 @@
+"""`lowbit inspect`: what a weights file holds."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from lowbit.cli.common import printable, refusing_bad_input, say
+from lowbit.formats import BLOCK_FORMATS, FORMATS
+from lowbit.io import Entry, Weights, load_bitsandbytes, load_gguf
+from lowbit.tensor import QuantizedTensor
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A GGUF file, or a bitsandbytes checkpoint's folder or file.")],
+    summary: Annotated[bool, typer.Option("--summary", help="List only the tensors that have a problem.")] = False,
+) -> None:
+    """List a file's tensors, formats and bits per weight. Exits with 1 if any scale is not finite."""
+    with refusing_bad_input():
+        is_checkpoint = file.is_dir() or file.suffix.lower() in (".safetensors", ".json")
+        weights = load_bitsandbytes(file) if is_checkpoint else load_gguf(file)
+        bad_blocks = {name: _bad_blocks(weights[name]) for name in weights if weights.entries[name].format in FORMATS}
+
+    rows = [
+        (name, entry.format, str(list(entry.shape)), _bits_per_weight([entry]), _note(entry, bad_blocks.get(name, 0)))
+        for name, entry in weights.entries.items()
+    ]
+    _print_table(("tensor", "format", "shape", "bits/weight", ""), [row for row in rows if row[-1] or not summary], {3})
+    _print_formats(weights)
+
+    if damaged := [count for count in bad_blocks.values() if count]:
+        say(f"Non-finite scales in {len(damaged)} of {len(bad_blocks)} quantised tensors.")
+        raise typer.Exit(1)
+    say(f"Quantised tensors checked: {len(bad_blocks)}. Every scale is finite.")
+
+
+def _bad_blocks(w: QuantizedTensor | np.ndarray) -> int:
+    """How many blocks have a non-finite scale. This uses NumPy, because importing JAX takes longer than the count."""
+    assert isinstance(w, QuantizedTensor)
+    arrays = w.arrays
+    if w.format in BLOCK_FORMATS:
+        blocks = arrays["data"].reshape(-1).view(BLOCK_FORMATS[w.format].layout)
+        if w.format == "mxfp4":  # a NaN to the OCP specification, and to ggml 2^127, at which most codes overflow
+            return int((blocks["e"] == 255).sum())
+        finite = np.all([np.isfinite(blocks[name]) for name in ("d", "m") if name in blocks.dtype.names], axis=0)
+        return int((~finite).sum())
+    scales = arrays["absmax"]
+    if w.nested_block_size:
+        second_level = arrays["nested_absmax"].repeat(w.nested_block_size)[: len(scales)]
+        with np.errstate(all="ignore"):
+            scales = arrays["nested_code"][scales] * second_level + arrays["offset"]
+    return int((~np.isfinite(scales)).sum())
+
+
+def _note(entry: Entry, bad_blocks: int) -> str:
+    if entry.load is None:
+        return "lowbit cannot decode this format"
+    return f"blocks with a non-finite scale: {bad_blocks:,}" if bad_blocks else ""
+
+
+def _print_formats(weights: Weights) -> None:
+    groups: dict[str, list[Entry]] = {}
+    for entry in weights.entries.values():
+        groups.setdefault(entry.format, []).append(entry)
+    everything = list(weights.entries.values())
+    total = max(_count(everything), 1)
+    rows = [
+        (name, f"{len(group):,}", f"{_count(group):,}", f"{_count(group) / total:.1%}", _bits_per_weight(group))
+        for name, group in [*sorted(groups.items(), key=lambda item: -_count(item[1])), ("all", everything)]
+    ]
+    _print_table(("format", "tensors", "weights", "share", "bits/weight"), rows, {1, 2, 3, 4})
+
+
+def _count(entries: Sequence[Entry]) -> int:
+    return sum(math.prod(entry.shape) for entry in entries)
+
+
+def _bits_per_weight(entries: Sequence[Entry]) -> str:
+    sizes = [entry.nbytes for entry in entries if entry.nbytes is not None]
+    return f"{8 * sum(sizes) / _count(entries):.2f}" if len(sizes) == len(entries) and _count(entries) else "-"
+
+
+def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: set[int]) -> None:
+    """Plain columns: a name is never cut to fit the terminal, so the output can be searched."""
+    if not rows:
+        return
+    lines = [[printable(cell).replace("\n", r"\n") for cell in row] for row in (headings, *rows)]
+    # One absurd name must not widen every line.
+    widths = [min(max(map(len, column)), 100) for column in zip(*lines)]
+    aligns = [str.rjust if column in numeric else str.ljust for column in range(len(headings))]
+    cells = ([align(cell, width) for align, cell, width in zip(aligns, line, widths)] for line in lines)
+    say("".join("  ".join(line).rstrip() + "\n" for line in cells))

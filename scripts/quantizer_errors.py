@@ -1,0 +1,55 @@
+"""Print the table of quantisation errors in docs/formats.md: lowbit's beside ggml's, on a real model's weights."""
+
+import argparse
+import ctypes
+from pathlib import Path
+
+import numpy as np
+
+import lowbit
+from lowbit import ref
+from lowbit.formats import BlockFormat
+
+LAYERS = (0, 10, 20, 29)
+
+
+def quantize_with_ggml(
+    library: ctypes.CDLL, x: np.ndarray, format: BlockFormat, importance: np.ndarray | None
+) -> lowbit.QuantizedTensor:
+    data = np.empty(x.size // format.block_size * format.block_bytes, np.uint8)
+    start_and_shape = map(ctypes.c_int64, (0, *x.shape))
+    weights = None if importance is None else importance.ctypes
+    library.ggml_quantize_chunk(format.type_id, x.ctypes, data.ctypes, *start_and_shape, weights)
+    return lowbit.QuantizedTensor.from_ggml(data, format.name, x.shape)
+
+
+def percent_error(x: np.ndarray, w: lowbit.QuantizedTensor) -> str:
+    exact = x.astype(np.float64)
+    return f"{100 * np.linalg.norm(exact - np.asarray(ref.dequantize(w))) / np.linalg.norm(exact):#.4g}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="the folder of HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--ggml", type=Path, help="llama.cpp's libggml-base shared library")
+    arguments = parser.parse_args()
+    try:
+        weights = lowbit.load_bitsandbytes(arguments.checkpoint)
+        x = np.concatenate([weights[f"model.layers.{i}.mlp.down_proj.weight"] for i in LAYERS]).astype(np.float32)
+        library = arguments.ggml and ctypes.CDLL(str(arguments.ggml.resolve()))
+    except KeyError as error:
+        parser.error(f"{arguments.checkpoint} has no tensor {error}.")
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+    print("| format | bits per weight | lowbit | ggml | ggml, importance 1 |\n|" + " --- |" * 5)
+    for name, format in lowbit.FORMATS.items():
+        w, theirs = ref.quantize(x, name), ["", ""]
+        if library and isinstance(format, BlockFormat):
+            importances = (None, np.ones(x.shape[1], np.float32))
+            theirs = [percent_error(x, quantize_with_ggml(library, x, format, each)) for each in importances]
+        print(f"| `{name}` | {8 * w.nbytes / x.size:.3g} | {percent_error(x, w)} | {' | '.join(theirs)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
