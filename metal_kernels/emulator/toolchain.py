@@ -1,0 +1,145 @@
+"""Drives the clang in the `ziglang` wheel, and caches what it builds."""
+
+import functools
+import hashlib
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import ziglang
+
+_HERE = Path(__file__).parent
+_HEADERS = _HERE / "include"
+_ZIG = Path(ziglang.__file__).with_name("zig")
+
+_CODE = ("-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
+# C++ for OpenCL is the one dialect of clang that enforces address spaces as Metal does.
+_DIALECT = (
+    *("-cl-std=clc++2021", "-cl-no-stdinc", "-cl-single-precision-constant", "-fdeclspec", "-fsigned-char"),
+    *("-Xclang", "-cl-ext=+all,-cl_khr_fp64,-__opencl_c_fp64"),
+    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast-honor-pragmas"),
+    *("-Wno-duplicate-decl-specifier", "-Werror=return-type", "-Werror=pre-c++17-compat", "-fno-caret-diagnostics"),
+)
+# A call before every load and store, to the hooks in memory.c.
+_INSTRUMENTATION = (
+    *("-Xclang", "-fsanitize=kernel-address,alignment,array-bounds,integer-divide-by-zero"),
+    *("-Xclang", "-fsanitize-recover=kernel-address"),
+    *("-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-kernel-mem-intrinsic-prefix"),
+    *("-mllvm", "-asan-opt-same-temp=0", "-mllvm", "-asan-stack=0", "-mllvm", "-asan-globals=0"),
+)
+_PROCESSOR = ("-mfma", "-mf16c") if platform.machine() == "x86_64" else ()
+_SHADER_FLAGS = ("-O1", *_CODE, *_DIALECT, *_INSTRUMENTATION, *_PROCESSOR)
+# `zig cc` spends seconds on building its own libraries the first time that it links. On Linux the linker alone will
+# do, and the loader finds libc and libm in the Python process.
+_LINK = ("ld.lld", "-shared") if sys.platform == "linux" else ("cc", "-shared")
+
+# clang's names for the address spaces, as include/metal_stdlib assigns them.
+_SPACE_NAMES = {
+    "__local": "device",
+    "__global_host": "threadgroup",
+    "__global": "constant",
+    "*__private": "*",
+    "__private": "thread",
+    "__generic ": "",
+}
+
+
+def preprocess(source: str) -> str:
+    """Expands macros and torch's headers. Apple's headers are empty here: ours come in after translation."""
+
+    def write_stubs(folder: Path) -> None:
+        folder.mkdir()
+        for header in _HEADERS.glob("metal_*"):
+            (folder / header.name).touch()
+
+    text = _zig(
+        *("clang", "-E", "-x", "c++", "-undef", "-nostdinc", "-D__METAL__", "-D__METAL_VERSION__=310"),
+        *("-I", _cached("stubs", write_stubs), "-I", Path(torch.__file__).with_name("include"), "-"),
+        text=f'#line 1 "shader"\n{source}',
+    )
+    return re.sub(r'(?m)^(# \d+ ").*/', r"\1", text)  # folder names must not meet the translator's patterns
+
+
+def build(translation: str) -> Path:
+    """The shared library for a translated shader."""
+
+    def compile_and_link(library: Path) -> None:
+        shader, header = library.with_suffix(".o"), _precompiled_header(translation)
+        _zig("clang", *_SHADER_FLAGS, "-include-pch", header, "-x", "clcpp", "-c", "-", "-o", shader, text=translation)
+        _zig(*_LINK, "-s", shader, *map(_runtime_object, sorted(_HERE.glob("*.c"))), "-o", library)
+
+    return _cached(f"{_digest(translation)}.so", compile_and_link)
+
+
+def _precompiled_header(translation: str) -> Path:
+    """<metal_stdlib> with only the swizzles that a shader spells: all 672 would slow each compilation."""
+    swizzles = " ".join(
+        f"MTL_SWIZZLE({name}, {', '.join(str('xyzwrgba'.index(letter) % 4) for letter in name)})"
+        for name in sorted(set(re.findall(r"\.\s*([xyzw]{2,4}|[rgba]{2,4})\b", translation)))
+    )
+    # The cache is keyed on the headers' contents, so their paths and dates must not matter.
+    flags = (
+        *_SHADER_FLAGS,
+        "-Xclang",
+        "-emit-pch",
+        "-Xclang",
+        "-fno-pch-timestamp",
+        "-Xclang",
+        "-fmodules-embed-all-files",
+    )
+    text = f"#define MTL_SWIZZLES {swizzles}\n#include <metal_stdlib>\n"
+    return _cached(
+        f"{_digest(swizzles)}.pch",
+        lambda path: _zig("clang", *flags, "-isystem", _HEADERS, "-x", "clcpp", "-c", "-", "-o", path, text=text),
+    )
+
+
+def _runtime_object(source: Path) -> Path:
+    return _cached(f"{source.stem}.o", lambda path: _zig("cc", "-c", "-O2", "-g0", *_CODE, source, "-o", path))
+
+
+def _cached(name: str, create: Callable[[Path], object]) -> Path:
+    """A file in the cache, created on first use. Another process sees all of it or none."""
+    path = _cache_folder() / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            create(Path(scratch, name))
+            if not path.exists():
+                Path(scratch, name).replace(path)
+    return path
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lowbit" / "metal" / _toolchain_digest()
+
+
+@functools.cache
+def _toolchain_digest() -> str:
+    files = sorted([*_HERE.glob("*.[ch]"), *_HEADERS.iterdir(), Path(__file__)])
+    return _digest(
+        repr([[file.read_bytes() for file in files], _SHADER_FLAGS, platform.machine(), _ZIG.stat().st_size])
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _zig(*arguments: str | Path, text: str = "") -> str:
+    environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": str(_cache_folder() / "zig")}
+    environment["ZIG_LOCAL_CACHE_DIR"] = environment["ZIG_GLOBAL_CACHE_DIR"]
+    done = subprocess.run([_ZIG, *arguments], input=text, capture_output=True, text=True, env=environment)
+    if done.returncode and arguments[0] == "clang" and "error:" in done.stderr:
+        raise SyntaxError(
+            re.sub("|".join(map(re.escape, _SPACE_NAMES)), lambda name: _SPACE_NAMES[name[0]], done.stderr)
+        )
+    if done.returncode:
+        raise RuntimeError(f"`zig {arguments[0]}` failed with status {done.returncode}:\n{done.stderr}")
+    return done.stdout
