@@ -1,0 +1,90 @@
+"""Products with packed weights: one matrix, or each token's experts."""
+
+import torch
+
+from lowbit import checks, torch_checks
+from lowbit.metal_kernels.launch import (
+    FLOATS,
+    Shader,
+    ceil_div,
+    common_device,
+    simd_group_each,
+    threadgroup_each,
+)
+from lowbit.metal_kernels.operands import as_matrix, counting, operand, writing_matrix
+from lowbit.metal_kernels.sources import shader_constant
+from lowbit.metal_kernels.weights import DECODERS, weight_buffers
+from lowbit.tensor import QuantizedTensor
+
+_GEMV = Shader("linear.metal", "gemv", DECODERS, FLOATS)
+_GEMM = Shader("linear.metal", "gemm", DECODERS, FLOATS)
+_GROUP_SLOTS = Shader("group_slots.metal", "group_slots")
+
+_GEMV_SLOTS = shader_constant("linear.metal", "GEMV_SLOTS")
+_TILE = shader_constant("tiles.h", "TILE")
+_TILE_THREADS = shader_constant("tiles.h", "TILE_THREADS")
+_GEMM_COLUMNS = shader_constant("linear.metal", "GEMM_COLUMNS")
+# With fewer rows to an expert, a tile would be mostly padding. This has not been tuned on a GPU.
+_MOST_GEMV_ROWS = 16
+
+
+def linear(
+    x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`x [..., k]` times the transpose of `w [n, k]`, plus `bias`. `out` may be a slice of a wider buffer."""
+    shape = checks.linear(x, w, bias, out)
+    device = common_device("linear", x=x, w=w, bias=bias, out=out)
+    if out is None:
+        out = torch.empty(shape, dtype=x.dtype, device=device)
+    else:
+        torch_checks.writable("linear", out, x=x, w=w, bias=bias)
+    with writing_matrix(out) as y:
+        _multiply(as_matrix(x), w, bias, None, y)
+    return out
+
+
+def expert_linear(x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> torch.Tensor:
+    """`linear` with the expert of `w [n_experts, n, k]` that each slot of `experts [tokens, top_k]` names.
+
+    `x` is `[tokens, k]` or `[tokens, top_k, k]`. An index out of range gives zeros.
+    """
+    shape = checks.expert_linear(x, w, experts)
+    out = torch.empty(shape, dtype=x.dtype, device=common_device("expert_linear", x=x, w=w, experts=experts))
+    _multiply(as_matrix(x), w, None, experts.reshape(-1), as_matrix(out))
+    return out
+
+
+def _multiply(
+    x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, experts: torch.Tensor | None, y: torch.Tensor
+) -> None:
+    """Fills each row of `y`, a slot. Without `experts`, `w` is a stack of one expert, which every slot takes."""
+    if not y.numel():
+        return
+    x = x if x.stride(1) == 1 else x.contiguous()
+    (slots, n), k = y.shape, x.shape[1]
+    n_experts = 1 if experts is None else w.shape[0]
+    inputs = (*weight_buffers(w), x, bias)
+    shape = [slots, n, k, n_experts, slots // len(x), x.stride(0), *y.stride(), *operand(bias)]
+
+    if slots <= _MOST_GEMV_ROWS * n_experts:
+        batch = _GEMV_SLOTS if experts is None else 1
+        grid = simd_group_each(n, ceil_div(slots, batch))
+        _GEMV[w.format, x.dtype](*inputs, experts, y, shape + operand(experts), batch, **grid)
+        return
+    if experts is None:
+        tile_experts, tile_slots, tiles, order = None, None, ceil_div(slots, _TILE), counting(0, _TILE, 1)
+    else:
+        tile_experts, tile_slots = _group_slots(experts, n_experts)
+        tiles, order = len(tile_slots), operand(tile_slots)
+    grid = threadgroup_each(ceil_div(n, _GEMM_COLUMNS), tiles, size=_TILE_THREADS)
+    _GEMM[w.format, x.dtype](*inputs, tile_experts, y, shape + operand(tile_experts), tile_slots, order, **grid)
+
+
+def _group_slots(experts: torch.Tensor, n_experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The expert of each tile, and its slots."""
+    tiles = len(experts) // _TILE + n_experts + 1
+    tile_experts = torch.empty(tiles, dtype=torch.int64, device=experts.device)
+    tile_slots = tile_experts.new_empty(tiles, _TILE)
+    routing = [len(experts), n_experts, *operand(experts)]
+    _GROUP_SLOTS(experts, tile_experts, tile_slots, routing, **simd_group_each(n_experts + 1))
+    return tile_experts, tile_slots

@@ -1,0 +1,34 @@
+// Joins attention over disjoint sets of keys. The partials are stacked along a first axis.
+#include "online_softmax.h"
+
+struct MergeShape {
+  long partials, rows, v_dim;
+};
+
+// A thread to each channel, and one to a row that has none. Grid: (channels, rows).
+kernel void merge_attention(device const float* outs [[buffer(0)]],
+                            device const float* max_logits [[buffer(1)]],
+                            device const float* exp_sums [[buffer(2)]],
+                            device float* merged_out [[buffer(3)]],
+                            device float* merged_max_logit [[buffer(4)]],
+                            device float* merged_exp_sum [[buffer(5)]],
+                            constant MergeShape& shape [[buffer(6)]],
+                            uint2 position [[thread_position_in_grid]]) {
+  const long channel = position.x, row = position.y, end = shape.partials * shape.rows;
+  float max_logit = -INFINITY, exp_sum = 0.0f;
+  for (long i = row; i < end; i += shape.rows) max_logit = fmax(max_logit, max_logits[i]);
+  for (long i = row; i < end; i += shape.rows) exp_sum += exp_sums[i] * relative_weight(max_logits[i], max_logit);
+  if (channel == 0) {
+    merged_max_logit[row] = max_logit;
+    merged_exp_sum[row] = exp_sum;
+  }
+  if (channel >= shape.v_dim) return;
+
+  // Dividing the weights, not the sum, leaves a lone partial exactly as it is.
+  float sum = 0.0f;
+  for (long i = row; i < end; i += shape.rows) {
+    const float share = normalised(exp_sums[i] * relative_weight(max_logits[i], max_logit), exp_sum);
+    sum = fma(share, outs[i * shape.v_dim + channel], sum);
+  }
+  merged_out[row * shape.v_dim + channel] = sum;
+}
