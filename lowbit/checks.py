@@ -13,6 +13,7 @@ INTEGERS = ("int32", "int64", "uint32", "int16", "uint16", "int8", "uint8")
 POSITIONS = ("int32", "int64", "uint32")
 MAX_EXPERTS = 1024
 MAX_HEAD_SIZE = 512
+MAX_NUMBER = 1e30  # for a scale or a cap, which must stay clear of float32's ends when multiplied or divided by
 SEARCHED_FORMATS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 
 Shape = tuple[int, ...]
@@ -273,6 +274,8 @@ def _number(op: str, name: str, value: Any, least: float = -math.inf) -> None:
     if not math.isfinite(value) or value < least:
         limit = f" and at least {least}" if math.isfinite(least) else ""
         raise ValueError(f"{op}: {name} is {value}, but must be finite{limit}.")
+    if abs(value) > MAX_NUMBER:
+        raise ValueError(f"{op}: {name} is {value}, but its magnitude must be at most {MAX_NUMBER}.")
 
 
 def _is_integer(value: Any) -> bool:

@@ -127,9 +127,9 @@ def _narrow(handle: Any) -> Any:
     return interpreter.TensorHandle(handle.data.astype(BFLOAT16).view(np.uint16), tl.bfloat16)
 
 
-def _load(name: str, extents: list[tuple[int, int]], pointers: Any, mask: Any, *rest: Any) -> Any:
+def _load(name: str, extents: list[tuple[int, int]], pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
     _check_access(f"{name} loads", extents, pointers, mask)
-    return _Builder.create_masked_load(_BUILDER, pointers, mask, *rest)
+    return _Builder.create_masked_load(_BUILDER, pointers, mask, *rest, **named)
 
 
 def _store(name: str, extents: list[tuple[int, int]], pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:

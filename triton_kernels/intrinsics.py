@@ -1,10 +1,25 @@
 """PTX instructions that Triton does not offer, each with a twin in plain Triton for the interpreter."""
 
+import math
+
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_wait, libdevice
 
 from lowbit.triton_kernels.interpreter import twin_of
+
+INF = tl.constexpr(math.inf)
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The width of a tile that holds `size` elements."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < INF
 
 
 @triton.jit
@@ -24,3 +39,15 @@ def fast_tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _fast_tanh(x: tl.tensor) -> tl.tensor:
     return (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return libdevice.tanh(x)
+
+
+@twin_of(tanh)
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    # Near zero the formula cancels, and tanh(x) rounds to x.
+    return tl.where(tl.abs(x) < 1e-4, x, _fast_tanh(x))

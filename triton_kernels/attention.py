@@ -1,0 +1,124 @@
+"""Flash attention with a range of keys for each query, grouped heads and a soft cap. The kernel is in `flash/`."""
+
+from typing import Any
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lowbit import checks
+from lowbit.torch_checks import common_device
+from lowbit.triton_kernels.flash.kernel import attend
+from lowbit.triton_kernels.flash.plan import FEW_ROWS, choose_tiles, make_plan
+from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, cdiv, launch
+from lowbit.triton_kernels.merge_attention import Partial, new_partial
+
+RangeEnd = torch.Tensor | int | None
+
+LEAST_GAIN = 2.0**-100
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    first: RangeEnd = None,
+    last: RangeEnd = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+) -> torch.Tensor:
+    """Each query attends to the keys `first ≤ j ≤ last`, causal by default. Tensors are `[batch, seq, heads, dim]`."""
+    checks.attention(q, k, v, first, last, scale, soft_cap)
+    device = common_device("attention", DEVICE_KINDS, q=q, k=k, v=v, first=first, last=last)
+    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    _attend(device, q, k, v, (out,), first, last, scale, soft_cap)
+    return out
+
+
+def attention_partial(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    first: RangeEnd = None,
+    last: torch.Tensor | int,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+) -> Partial:
+    """`attention` over some of the keys, as the float32 `(out, max_logit, exp_sum)` that `merge_attention` takes."""
+    checks.attention_partial(q, k, v, first, last, scale, soft_cap)
+    device = common_device("attention_partial", DEVICE_KINDS, q=q, k=k, v=v, first=first, last=last)
+    partial = new_partial(q, (*q.shape[:3], v.shape[3]))
+    _attend(device, q, k, v, partial, first, last, scale, soft_cap)
+    return partial
+
+
+def _attend(
+    device: torch.device,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    results: tuple[torch.Tensor, ...],
+    first: RangeEnd,
+    last: RangeEnd,
+    scale: float | None,
+    soft_cap: float | None,
+) -> None:
+    (batch, q_len, heads, dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
+    rows = batch * q_len * heads
+    if not rows:
+        return
+    gpu, group = card(device), heads // kv_heads
+    # Rounding k and v to another 16-bit type could overflow, so mixed types are multiplied as float32.
+    float32, few_rows = q.dtype == torch.float32 or q.dtype != k.dtype, q_len * group <= FEW_ROWS
+    tiles = choose_tiles(gpu, few_rows, float32, dim, v_dim)
+    programs, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
+    splits = count_splits(gpu, tiles, programs * slices, kv_len)
+
+    squash, *factors = _logit_factors(dim**-0.5 if scale is None else float(scale), soft_cap, q.dtype)
+    tma = not (few_rows or float32) and gpu.capability == 90 and _tma_can_read(k) and _tma_can_read(v)
+    may_leak = tma or q_len > 1  # the rows of a lone query share one range, and pointers read nothing outside it
+    plan = make_plan(*tiles[:4], dim, v_dim, kv_heads, group, squash, float32, tma, may_leak, splits > 1)
+
+    sources = (_descriptor(k, tiles.keys, tiles.k_width), _descriptor(v, tiles.keys, tiles.v_width)) if tma else (k, v)
+    targets = results if splits == 1 else (new_scratch(q, rows * splits, v_dim),)
+    launch(
+        attend,
+        (programs * splits, slices),
+        device,
+        *(q, *sources, targets, q.stride(), k.stride(), v.stride()),
+        *((0, 0, 0) if first is None else _range_end(first, kv_len)),
+        *((kv_len - q_len, 0, 1) if last is None else _range_end(last, kv_len)),
+        *(batch, q_len, kv_len, splits, *factors),
+        PLAN=plan,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    if splits > 1:
+        merge_splits(device, targets[0], results, rows, splits, v_dim)
+
+
+def _logit_factors(scale: float, soft_cap: float | None, dtype: torch.dtype) -> tuple[str, float, float]:
+    """Writes a logit as `gain · squash(inner_scale · q·k)`. The gain comes after the maximum, so must be positive."""
+    if soft_cap:
+        return "tanh" if dtype == torch.float32 else "fast tanh", scale / float(soft_cap), float(soft_cap)
+    return ("none", 1.0, scale) if scale >= LEAST_GAIN else ("scale", scale, 1.0)
+
+
+def _range_end(end: torch.Tensor | int, kv_len: int) -> tuple[Any, int, int]:
+    """A table or a number, with its strides over the batch and the queries."""
+    if isinstance(end, torch.Tensor):
+        return end, *broadcast_strides(end)
+    return max(-1, min(int(end), kv_len)), 0, 0
+
+
+def _tma_can_read(x: torch.Tensor) -> bool:
+    """Channels must be contiguous, and all else at multiples of 16 bytes."""
+    *outer, inner = x.stride()
+    aligned = x.data_ptr() % 16 == 0 and all(0 < stride < 2**39 and stride % 8 == 0 for stride in outer)
+    return inner == 1 and aligned and x.numel() > 0
+
+
+def _descriptor(x: torch.Tensor, keys: int, width: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x, [1, keys, 1, width])

@@ -1,0 +1,88 @@
+"""Chooses the attention kernel's tiles. None depends on the number of keys, so a growing cache compiles nothing."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton.language as tl
+
+from lowbit.triton_kernels.launch import Card, next_power_of_2
+
+FEW_ROWS = 16
+# ptxas 12.8 miscompiles a wgmma loop whose K tiles are 64 channels wide and whose V tiles are 32.
+LEAST_WIDTH = 64
+
+
+class Tiles(NamedTuple):
+    """A row is one head of one query. A program takes `rows` of them through the keys, `keys` at a time.
+
+    `k_width` channels go into one product with K, and a wider head takes several. `v_width` channels of the output
+    belong to one program, and a wider head takes several programs.
+    """
+
+    rows: int
+    keys: int
+    k_width: int
+    v_width: int
+    warps: int
+    stages: int
+
+    def shared_memory(self, element_size: int) -> int:
+        """At most: the queries, the probabilities, and K and V for each stage of the pipeline."""
+        pipeline = self.stages * self.keys * (self.k_width + self.v_width)
+        return element_size * (self.rows * (self.k_width + self.keys) + pipeline) + 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The kernel's compile-time constants.
+
+    Attributes:
+        squash: What happens to q·k before the softmax: "none", "scale", "tanh" or "fast tanh".
+        float32: Whether the products keep float32's precision. Otherwise q, k and v share a 16-bit type.
+        tma: Whether K and V arrive through the tensor memory accelerator, as descriptors and not as pointers.
+        may_leak: Whether a tile can hold a key that one of its rows must not see.
+        split: Whether several programs share each row's keys.
+    """
+
+    rows: tl.constexpr
+    keys: tl.constexpr
+    k_width: tl.constexpr
+    v_width: tl.constexpr
+    dim: tl.constexpr
+    v_dim: tl.constexpr
+    kv_heads: tl.constexpr
+    group: tl.constexpr
+    squash: tl.constexpr
+    float32: tl.constexpr
+    tma: tl.constexpr
+    may_leak: tl.constexpr
+    split: tl.constexpr
+
+
+@functools.cache
+def make_plan(*fields: object) -> Plan:
+    """Equal fields give the same object, which the launch cache then hashes by identity."""
+    return Plan(*map(tl.constexpr, fields))
+
+
+@functools.cache
+def choose_tiles(gpu: Card, few_rows: bool, float32: bool, dim: int, v_dim: int) -> Tiles:
+    k_width, v_width = (max(LEAST_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
+    widest = max(k_width, v_width)
+    if float32:
+        tiles = Tiles(FEW_ROWS, 64, 64, min(v_width, 128), 4, 2) if few_rows else Tiles(64, 32, 32, 64, 4, 2)
+    elif few_rows:
+        tiles = Tiles(FEW_ROWS, 64, k_width, v_width, 4, 3) if widest <= 256 else Tiles(16, 64, 128, v_width, 8, 2)
+    elif gpu.capability != 90:  # without wgmma the queries stay in registers, which leaves room for less
+        tiles = Tiles(64, 32, min(k_width, 128), min(v_width, 128), 4, 2)
+    elif widest <= 128:
+        tiles = Tiles(64, 64, k_width, v_width, 4, 3)
+    elif widest <= 256:
+        tiles = Tiles(128, 64, k_width, v_width, 8, 2)
+    else:
+        tiles = Tiles(64, 32, k_width, min(v_width, 256), 4, 2)
+
+    while tiles.shared_memory(4 if float32 else 2) > gpu.shared_memory and tiles.keys > 16:
+        tiles = tiles._replace(stages=2) if tiles.stages > 2 else tiles._replace(keys=tiles.keys // 2)
+    return tiles

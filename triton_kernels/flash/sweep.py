@@ -1,0 +1,151 @@
+"""The inner loop of attention: an online softmax that takes a tile of rows through the keys."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from lowbit.triton_kernels.intrinsics import INF, fast_tanh, is_finite, tanh
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+NAN = tl.constexpr(math.nan)
+LARGEST_TF32 = tl.constexpr(float.fromhex("0x1.ffcp127"))
+
+
+@triton.jit
+def sweep(
+    queries: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    span: tl.tuple,
+    ranges: tl.tuple,
+    factors: tl.tuple,
+    PLAN: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Σ p·V, the largest score, and Σ p, over the keys `start ≤ j < stop`.
+
+    A logit is `gain · score`, and p = exp(gain · (score − largest)). Subtracting first makes the largest p exactly 1.
+
+    A masked key has p = 0, but 0 · NaN would still reach the row. CAREFUL is the slow cure: it zeroes what is not
+    finite in V, and gives NaN to the rows that really see it. It changes no bit of any other row.
+    """
+    start, stop = span
+    first, last = ranges
+    inner_scale, gain = factors
+    acc = tl.zeros((PLAN.rows, PLAN.v_width), tl.float32)
+    top, total = tl.full((PLAN.rows,), -INF, tl.float32), tl.zeros((PLAN.rows,), tl.float32)
+    spoilt = tl.zeros((PLAN.rows,), tl.int32)
+    common_first, common_last = tl.max(first), tl.min(last)
+    v_channel = tl.program_id(1) * PLAN.v_width if PLAN.v_dim > PLAN.v_width else 0
+
+    for at in tl.range(start, stop, PLAN.keys, num_stages=1 if CAREFUL else None):
+        scores = _squash(_products(queries, keys, at, stop, PLAN), inner_scale, PLAN.squash)
+        if (at < common_first) | (at + PLAN.keys - 1 > common_last):  # only tiles at the edges need a mask
+            j = tl.arange(0, PLAN.keys)[None, :]
+            scores = tl.where((j >= (first - at)[:, None]) & (j <= (last - at)[:, None]), scores, -INF)
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shift = tl.where(new_top == -INF, 0.0, new_top)  # a row that has seen no key yet
+        p = tl.exp2((scores - shift[:, None]) * (gain * LOG2_E))
+        fade = tl.exp2((top - shift) * (gain * LOG2_E))
+
+        v = _load_keys(values, at, stop, v_channel, PLAN.v_dim, PLAN.v_width, PLAN)
+        if CAREFUL:
+            finite = is_finite(v.to(tl.float32))
+            bad_key = tl.min(finite.to(tl.int32), 1) == 0
+            spoilt |= tl.max((bad_key[None, :] & (scores > -INF)).to(tl.int32), 1)
+            v = tl.where(finite, v, 0.0)
+        if PLAN.float32:
+            acc = acc * fade[:, None] + _float32_dot(p, v)
+        else:
+            acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
+        top, total = new_top, total * fade + tl.sum(p, 1)
+
+    if CAREFUL:
+        acc = tl.where(spoilt[:, None] != 0, NAN, acc)
+    return acc, top, total
+
+
+@triton.jit
+def load_queries(rows: tl.tensor, stride: tl.tensor, start: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    channel = start + tl.arange(0, PLAN.k_width)[None, :]
+    return tl.load(rows[:, None] + channel.to(tl.int64) * stride, channel < PLAN.dim, 0.0)
+
+
+@triton.jit
+def _load_keys(
+    source: tl.tuple,
+    at: tl.tensor,
+    stop: tl.tensor,
+    start: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    """A tile of K or V, from key `at` and channel `start` on. TMA reads keys past `stop`, and pointers do not."""
+    base, strides, b, kv_head = source
+    if PLAN.tma:
+        tile = base.load([b, at, kv_head, start]).reshape(PLAN.keys, WIDTH)
+    else:
+        j, channel = tl.arange(0, PLAN.keys)[:, None], start + tl.arange(0, WIDTH)[None, :]
+        base += b.to(tl.int64) * strides[0] + tl.cast(at, tl.int64) * strides[1] + kv_head.to(tl.int64) * strides[2]
+        offsets = j.to(tl.int64) * strides[1] + channel.to(tl.int64) * strides[3]
+        tile = tl.load(base + offsets, (j < stop - at) & (channel < DIM), 0.0)
+    return tile
+
+
+@triton.jit
+def _products(queries: tl.tuple, keys: tl.tuple, at: tl.tensor, stop: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """q·k for a tile of keys. Queries too wide to be held are read again, a slice of channels at a time."""
+    held, rows, stride = queries
+    if PLAN.dim <= PLAN.k_width:
+        products = _dot(held, _load_keys(keys, at, stop, 0, PLAN.dim, PLAN.k_width, PLAN).T, PLAN)
+    else:
+        products = tl.zeros((PLAN.rows, PLAN.keys), tl.float32)
+        for start in range(0, PLAN.dim, PLAN.k_width):
+            k = _load_keys(keys, at, stop, start, PLAN.dim, PLAN.k_width, PLAN)
+            products += _dot(load_queries(rows, stride, start, PLAN), k.T, PLAN)
+    return products
+
+
+@triton.jit
+def _squash(products: tl.tensor, inner_scale: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "fast tanh":
+        products = fast_tanh(products * inner_scale)
+    elif KIND == "tanh":
+        products = tanh(products * inner_scale)
+    elif KIND == "scale":
+        products *= inner_scale
+    return products
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return _float32_dot(a, b) if PLAN.float32 else tl.dot(a, b)
+
+
+@triton.jit
+def _float32_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Float32 precision from TF32 tensor cores: with each operand as high + low, only low · low is left out.
+
+    Unlike Triton's "tf32x3", this skips the low part of a 16-bit operand, and the largest float32 stays finite.
+    """
+    a_high, b_high = _high_part(a), _high_part(b)
+    result = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+    if a.dtype == tl.float32:
+        result = tl.dot(a - a_high, b_high, result, input_precision="tf32")
+    if b.dtype == tl.float32:
+        result = tl.dot(a_high, b - b_high, result, input_precision="tf32")
+    return tl.dot(a_high, b_high, result, input_precision="tf32")
+
+
+@triton.jit
+def _high_part(x: tl.tensor) -> tl.tensor:
+    """The nearest finite TF32, which holds any 16-bit float exactly. A float32 NaN or Inf lives on in the low part."""
+    if x.dtype == tl.float32:
+        bits = tl.clamp(x, -LARGEST_TF32, LARGEST_TF32).to(tl.int32, bitcast=True)
+        high = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    else:
+        high = x.to(tl.float32)
+    return high

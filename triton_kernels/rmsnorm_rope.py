@@ -1,0 +1,97 @@
+"""Gemma's preparation of queries and keys in one pass: a norm over each head, a scale, and a rotation."""
+
+import torch
+import triton
+import triton.language as tl
+
+from lowbit import checks
+from lowbit.torch_checks import common_device, torch_dtype
+from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, cdiv, launch
+from lowbit.triton_kernels.rotary import MANY_TOKENS, load_angles, load_channels, locate, rotate, store_channels, tile
+
+
+def rmsnorm_rope(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    positions: torch.Tensor,
+    frequencies: torch.Tensor,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    scale: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Normalise each head of `x [batch, seq, heads, dim]` unless `weight` is None, scale it, and rotate it."""
+    checks.rmsnorm_rope(x, weight, positions, frequencies, eps, weight_offset, scale, out_dtype)
+    device = common_device(
+        "rmsnorm_rope", DEVICE_KINDS, x=x, weight=weight, positions=positions, frequencies=frequencies
+    )
+    (batch, seq, heads, dim), pairs = x.shape, frequencies.shape[0]
+    out = x.new_empty((batch, seq, heads, dim), dtype=None if out_dtype is None else torch_dtype(out_dtype))
+    tile_heads, warps = tile(batch * seq >= MANY_TOKENS, heads, dim)
+    launch(
+        _rmsnorm_rope,
+        (batch * seq * cdiv(heads, tile_heads) if dim else 0,),
+        device,
+        *(x, weight, positions, frequencies, out),
+        *(x.stride(), 0 if weight is None else weight.stride(0), *broadcast_strides(positions), frequencies.stride(0)),
+        *(seq, float(eps), float(weight_offset), float(scale)),
+        HEADS=heads,
+        DIM=dim,
+        PAIRS=pairs,
+        TILE_HEADS=tile_heads,
+        num_warps=warps,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["positions", "position_batch_stride", "position_stride", "seq"])
+def _rmsnorm_rope(
+    x: tl.tensor,
+    weight: tl.tensor | None,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    x_strides: tl.tuple,
+    weight_stride: tl.tensor,
+    position_batch_stride: tl.tensor,
+    position_stride: tl.tensor,
+    frequency_stride: tl.tensor,
+    seq: tl.tensor,
+    eps: tl.tensor,
+    weight_offset: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A head is held as three tiles, so that the two members of a pair sit in the same thread."""
+    REST: tl.constexpr = DIM - 2 * PAIRS
+    b, s, head = locate(seq, HEADS, TILE_HEADS)
+    source = x + b * x_strides[0] + s * x_strides[1] + head * x_strides[2]
+    target, live = out + ((b * seq + s) * HEADS + head) * DIM, head < HEADS
+
+    wait_for_previous_kernel(PDL)
+    re = load_channels(source, x_strides[3], live, 0, PAIRS)
+    im = load_channels(source, x_strides[3], live, PAIRS, PAIRS)
+    rest = load_channels(source, x_strides[3], live, 2 * PAIRS, REST)
+    position = positions + b * position_batch_stride + s * position_stride
+    angle = load_angles(position, frequencies, frequency_stride, PAIRS)
+
+    if weight is not None:
+        squares = tl.sum(re * re + im * im, 1, keep_dims=True)
+        if REST > 0:
+            squares += tl.sum(rest * rest, 1, keep_dims=True)
+        inverse_rms = tl.rsqrt(squares * (1 / DIM) + eps)
+        re = re * inverse_rms * (weight_offset + load_channels(weight, weight_stride, True, 0, PAIRS))
+        im = im * inverse_rms * (weight_offset + load_channels(weight, weight_stride, True, PAIRS, PAIRS))
+        rest_weight = load_channels(weight, weight_stride, True, 2 * PAIRS, REST)
+        rest = rest * inverse_rms * (weight_offset + rest_weight)
+
+    re, im = rotate(re * scale, im * scale, angle)
+    store_channels(target, re, live, 0, PAIRS)
+    store_channels(target, im, live, PAIRS, PAIRS)
+    store_channels(target, rest * scale, live, 2 * PAIRS, REST)

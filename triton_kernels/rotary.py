@@ -1,0 +1,61 @@
+"""What the two RoPE kernels share. Each program takes some heads of one token, which all turn by the same angles."""
+
+import functools
+
+import triton
+import triton.language as tl
+
+from lowbit.triton_kernels.intrinsics import padded
+from lowbit.triton_kernels.launch import next_power_of_2
+
+MANY_TOKENS = 64
+# An accurate sine costs about as much as moving 30 bytes, and a thread computes it once for all the heads it holds.
+ELEMENTS_PER_THREAD = 64
+
+
+@functools.cache
+def tile(many_tokens: bool, heads: int, dim: int) -> tuple[int, int]:
+    """The heads and the warps of a program. With few tokens, one head each gives the shortest wait."""
+    width, per_warp = next_power_of_2(dim), 32 * ELEMENTS_PER_THREAD
+    if many_tokens:
+        return min(next_power_of_2(heads), max(1, per_warp // width)), min(16, max(1, width // per_warp))
+    return 1, min(16, max(1, width // 512))
+
+
+@triton.jit
+def locate(seq: tl.tensor, HEADS: tl.constexpr, TILE_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's batch index, its index in the sequence, and a column of its heads."""
+    TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
+    token, first_head = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE_HEADS
+    head = first_head + tl.arange(0, TILE_HEADS)[:, None]
+    return (token // seq).to(tl.int64), (token % seq).to(tl.int64), head.to(tl.int64)
+
+
+@triton.jit
+def load_angles(position: tl.tensor, frequencies: tl.tensor, stride: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    """A row of angles. Both roundings to float32 are part of the definition."""
+    pair = tl.arange(0, padded(PAIRS))[None, :]
+    return tl.load(position).to(tl.float32) * tl.load(frequencies + pair.to(tl.int64) * stride, pair < PAIRS, 0.0)
+
+
+@triton.jit
+def rotate(re: tl.tensor, im: tl.tensor, angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    cos, sin = tl.cos(angle), tl.sin(angle)  # these reduce any angle exactly; they are not the hardware's fast ones
+    return re * cos - im * sin, re * sin + im * cos
+
+
+@triton.jit
+def load_channels(
+    rows: tl.tensor, stride: tl.tensor, live: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """COUNT channels from START on, as float32, padded with zeros to a power of two."""
+    channel = tl.arange(0, padded(COUNT))[None, :]
+    return tl.load(rows + (START + channel).to(tl.int64) * stride, (channel < COUNT) & live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_channels(
+    rows: tl.tensor, values: tl.tensor, live: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
+) -> None:
+    channel = tl.arange(0, values.shape[1])[None, :]
+    tl.store(rows + START + channel, values, (channel < COUNT) & live)

@@ -1,0 +1,77 @@
+"""DeepSeek's rotary embedding, which turns adjacent channels at the end of each head."""
+
+import torch
+import triton
+import triton.language as tl
+
+from lowbit import checks
+from lowbit.torch_checks import common_device, torch_dtype
+from lowbit.triton_kernels.intrinsics import is_finite, padded, wait_for_previous_kernel
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, cdiv, launch
+from lowbit.triton_kernels.rotary import MANY_TOKENS, load_angles, load_channels, locate, rotate, store_channels, tile
+
+
+def tail_rope(
+    x: torch.Tensor,
+    positions: torch.Tensor,
+    frequencies: torch.Tensor,
+    *,
+    inverse: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Rotate adjacent channels at the end of each head of `x [batch, seq, heads, dim]`. Non-finite inputs give 0."""
+    checks.tail_rope(x, positions, frequencies, out_dtype)
+    device = common_device("tail_rope", DEVICE_KINDS, x=x, positions=positions, frequencies=frequencies)
+    (batch, seq, heads, dim), pairs = x.shape, frequencies.shape[0]
+    out = x.new_empty((batch, seq, heads, dim), dtype=None if out_dtype is None else torch_dtype(out_dtype))
+    tile_heads, warps = tile(batch * seq >= MANY_TOKENS, heads, dim)
+    launch(
+        _tail_rope,
+        (batch * seq * cdiv(heads, tile_heads) if dim else 0,),
+        device,
+        *(x, positions, frequencies, out, x.stride(), *broadcast_strides(positions), frequencies.stride(0)),
+        *(seq, -1.0 if inverse else 1.0),
+        HEADS=heads,
+        DIM=dim,
+        PAIRS=pairs,
+        TILE_HEADS=tile_heads,
+        num_warps=warps,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["positions", "position_batch_stride", "position_stride", "seq"])
+def _tail_rope(
+    x: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    x_strides: tl.tuple,
+    position_batch_stride: tl.tensor,
+    position_stride: tl.tensor,
+    frequency_stride: tl.tensor,
+    seq: tl.tensor,
+    direction: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    COPIED: tl.constexpr = DIM - 2 * PAIRS
+    b, s, head = locate(seq, HEADS, TILE_HEADS)
+    source = x + b * x_strides[0] + s * x_strides[1] + head * x_strides[2]
+    target, live = out + ((b * seq + s) * HEADS + head) * DIM, head < HEADS
+
+    wait_for_previous_kernel(PDL)
+    copied = load_channels(source, x_strides[3], live, 0, COPIED)
+    if PAIRS > 0:
+        tail = load_channels(source, x_strides[3], live, COPIED, 2 * PAIRS)
+        position = positions + b * position_batch_stride + s * position_stride
+        angle = direction * load_angles(position, frequencies, frequency_stride, PAIRS)
+        re, im = tl.split(tail.reshape(TILE_HEADS, padded(PAIRS), 2))
+        finite = is_finite(re) & is_finite(im) & is_finite(angle)
+        re, im = rotate(re, im, angle)
+        tail = tl.interleave(tl.where(finite, re, 0.0), tl.where(finite, im, 0.0))
+        store_channels(target, tail, live, COPIED, 2 * PAIRS)
+    store_channels(target, tl.where(is_finite(copied), copied, 0.0), live, 0, COPIED)
