@@ -138,7 +138,7 @@ def _store(name: str, extents: list[tuple[int, int]], pointers: Any, value: Any,
 
 
 def _check_access(action: str, extents: list[tuple[int, int]], pointers: Any, mask: Any) -> None:
-    addresses = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+    addresses = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
     if not addresses.size:
         return
     size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
