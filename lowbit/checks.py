@@ -13,6 +13,7 @@ INTEGERS = ("int32", "int64", "uint32", "int16", "uint16", "int8", "uint8")
 POSITIONS = ("int32", "int64", "uint32")
 MAX_EXPERTS = 1024
 MAX_HEAD_SIZE = 512
+MAX_LENGTH = 2**30  # kernels count a sequence's rows and keys in 32 bits
 MAX_NUMBER = 1e30  # for a scale or a cap, which must stay clear of float32's ends when multiplied or divided by
 SEARCHED_FORMATS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 
@@ -165,12 +166,13 @@ def merge_attention(partials: Sequence[Sequence[AnyArray]]) -> None:
 def _rope(op: str, x: AnyArray, positions: AnyArray, frequencies: AnyArray, out_dtype: Any) -> None:
     _array(op, "x", x, FLOATS, "batch seq heads dim")
     _array(op, "positions", positions, POSITIONS)
-    _broadcasts(op, "positions", positions, x.shape[:2], "batch, seq")
+    batch, seq, _, dim = x.shape
+    _broadcasts(op, "positions", positions, (batch, seq), "batch, seq")
     _array(op, "frequencies", frequencies, ("float32",), "pairs")
-    if 2 * frequencies.shape[0] > x.shape[3]:
+    if 2 * frequencies.shape[0] > dim:
         raise ValueError(
             f"{op}: {frequencies.shape[0]} frequencies rotate {2 * frequencies.shape[0]} channels, "
-            f"but a head of x has {x.shape[3]} (shape {list(x.shape)})."
+            f"but a head of x has {dim} (shape {list(x.shape)})."
         )
     if out_dtype is not None:
         _float_dtype(op, out_dtype)
@@ -200,15 +202,18 @@ def _attention(
         raise TypeError(f"{op}: k is {describe(k)} and v is {describe(v)}, but they must share a dtype.")
     if (key_batch, key_dim) != (batch, dim):
         raise ValueError(f"{op}: k is {describe(k)}, but its batch and dim must be those of q, {describe(q)}.")
-    if tuple(v.shape[:3]) != (batch, kv_len, kv_heads):
+    *value_axes, v_dim = v.shape
+    if value_axes != [batch, kv_len, kv_heads]:
         raise ValueError(f"{op}: v is {describe(v)}, but its first three axes must be those of k, {describe(k)}.")
     if heads and (not kv_heads or heads % kv_heads):
         raise ValueError(
             f"{op}: q has {heads} heads, but that must be a multiple of k's {kv_heads}. "
             "The layout is [batch, seq, heads, dim]."
         )
-    if not 1 <= dim <= MAX_HEAD_SIZE or v.shape[3] > MAX_HEAD_SIZE:
-        raise ValueError(f"{op}: dim is {dim} and v_dim is {v.shape[3]}, but head sizes go from 1 to {MAX_HEAD_SIZE}.")
+    if not 1 <= dim <= MAX_HEAD_SIZE or v_dim > MAX_HEAD_SIZE:
+        raise ValueError(f"{op}: dim is {dim} and v_dim is {v_dim}, but head sizes go from 1 to {MAX_HEAD_SIZE}.")
+    if max(q_len * heads, kv_len) > MAX_LENGTH:
+        raise ValueError(f"{op}: q is {describe(q)} and k is {describe(k)}, but q_len · heads and kv_len end at 2^30.")
     for name, bound in (("first", first), ("last", last)):
         if bound is not None and not _is_integer(bound):
             _array(op, name, bound, INTEGERS)
@@ -257,9 +262,9 @@ def _out(op: str, out: AnyArray | None, shape: Shape, dtype: Any) -> None:
             raise ValueError(f"{op}: out is {describe(out)}, but the result has shape {list(shape)}.")
 
 
-def _broadcasts(op: str, name: str, value: AnyArray, shape: Sequence[int], axes: str) -> None:
-    fits = (size in (1, wanted) for size, wanted in zip(reversed(value.shape), reversed(shape)))
-    if len(value.shape) > len(shape) or not all(fits):
+def _broadcasts(op: str, name: str, value: AnyArray, shape: tuple[int, int], axes: str) -> None:
+    padded = (1, 1, *value.shape)
+    if len(padded) > 4 or padded[-2] not in (1, shape[0]) or padded[-1] not in (1, shape[1]):
         raise ValueError(f"{op}: {name} is {describe(value)}, but must broadcast to [{axes}] = {list(shape)}.")
 
 
@@ -269,7 +274,7 @@ def _float_dtype(op: str, dtype: Any) -> None:
 
 
 def _number(op: str, name: str, value: Any, least: float = -math.inf) -> None:
-    if not isinstance(value, (float, Real)) or isinstance(value, bool):
+    if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be a Python number.")
     if not math.isfinite(value) or value < least:
         limit = f" and at least {least}" if math.isfinite(least) else ""

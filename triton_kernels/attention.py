@@ -31,7 +31,8 @@ def attention(
     """Each query attends to the keys `first ≤ j ≤ last`, causal by default. Tensors are `[batch, seq, heads, dim]`."""
     checks.attention(q, k, v, first, last, scale, soft_cap)
     device = common_device("attention", DEVICE_KINDS, q=q, k=k, v=v, first=first, last=last)
-    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    batch, q_len, heads, _ = q.shape
+    out = q.new_empty(batch, q_len, heads, v.shape[3])
     _attend(device, q, k, v, (out,), first, last, scale, soft_cap)
     return out
 

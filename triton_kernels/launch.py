@@ -93,9 +93,8 @@ def next_power_of_2(n: int) -> int:
 
 def broadcast_strides(table: torch.Tensor) -> tuple[int, int]:
     """The strides of `table.expand(batch, seq)`, without making that view."""
-    batch, seq = (1, 1, *table.shape)[-2:]
-    batch_stride, seq_stride = (0, 0, *table.stride())[-2:]
-    return batch_stride if batch > 1 else 0, seq_stride if seq > 1 else 0
+    shape, strides = (1, 1, *table.shape), (0, 0, *table.stride())
+    return strides[-2] if shape[-2] > 1 else 0, strides[-1] if shape[-1] > 1 else 0
 
 
 def _lower(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:

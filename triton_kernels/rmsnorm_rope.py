@@ -5,10 +5,19 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
-from lowbit.torch_checks import common_device, torch_dtype
+from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, cdiv, launch
-from lowbit.triton_kernels.rotary import MANY_TOKENS, load_angles, load_channels, locate, rotate, store_channels, tile
+from lowbit.triton_kernels.rotary import (
+    MANY_TOKENS,
+    load_angles,
+    load_channels,
+    locate,
+    new_output,
+    rotate,
+    store_channels,
+    tile,
+)
 
 
 def rmsnorm_rope(
@@ -28,7 +37,7 @@ def rmsnorm_rope(
         "rmsnorm_rope", DEVICE_KINDS, x=x, weight=weight, positions=positions, frequencies=frequencies
     )
     (batch, seq, heads, dim), pairs = x.shape, frequencies.shape[0]
-    out = x.new_empty((batch, seq, heads, dim), dtype=None if out_dtype is None else torch_dtype(out_dtype))
+    out = new_output(x, out_dtype)
     tile_heads, warps = tile(batch * seq >= MANY_TOKENS, heads, dim)
     launch(
         _rmsnorm_rope,

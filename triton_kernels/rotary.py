@@ -2,15 +2,17 @@
 
 import functools
 
+import torch
 import triton
 import triton.language as tl
 
+from lowbit.torch_checks import torch_dtype
 from lowbit.triton_kernels.intrinsics import padded
 from lowbit.triton_kernels.launch import next_power_of_2
 
 MANY_TOKENS = 64
-# An accurate sine costs about as much as moving 30 bytes, and a thread computes it once for all the heads it holds.
-ELEMENTS_PER_THREAD = 64
+# An accurate sine is slow, and a thread computes it once for all the heads it holds. More than this crowds registers.
+ELEMENTS_PER_THREAD = 32
 
 
 @functools.cache
@@ -20,6 +22,11 @@ def tile(many_tokens: bool, heads: int, dim: int) -> tuple[int, int]:
     if many_tokens:
         return min(next_power_of_2(heads), max(1, per_warp // width)), min(16, max(1, width // per_warp))
     return 1, min(16, max(1, width // 512))
+
+
+def new_output(x: torch.Tensor, out_dtype: torch.dtype | None) -> torch.Tensor:
+    dtype = None if out_dtype is None else torch_dtype(out_dtype)
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 @triton.jit

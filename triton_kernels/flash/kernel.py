@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from lowbit.triton_kernels.flash.splits import scratch_fields
-from lowbit.triton_kernels.flash.sweep import load_queries, sweep
+from lowbit.triton_kernels.flash.sweep import load_queries, sees_bad_value, sweep
 from lowbit.triton_kernels.intrinsics import is_finite, wait_for_previous_kernel
 from lowbit.triton_kernels.merge_attention import store_results
 
@@ -44,26 +44,28 @@ def attend(
     streams = batch * splits * PLAN.kv_heads
     stream, tile = tl.program_id(0) % streams, (tl.num_programs(0) - 1 - tl.program_id(0)) // streams
     kv_head, split, b = stream % PLAN.kv_heads, stream // PLAN.kv_heads % splits, stream // PLAN.kv_heads // splits
-    row = tile.to(tl.int64) * PLAN.rows + tl.arange(0, PLAN.rows)
+    row = tile * PLAN.rows + tl.arange(0, PLAN.rows)
     # Rows past the end repeat the last query, so that they widen no range.
     i, head = tl.minimum(row // PLAN.group, q_len - 1), kv_head * PLAN.group + row % PLAN.group
 
     wait_for_previous_kernel(PDL)
-    first_key = _range_end(first, b.to(tl.int64) * first_batch_stride + i * first_stride, 0, kv_len)
-    last_key = _range_end(last, b.to(tl.int64) * last_batch_stride + i * last_stride, -1, kv_len - 1)
+    first_key = _range_end(first, b.to(tl.int64) * first_batch_stride + i.to(tl.int64) * first_stride, 0, kv_len)
+    last_key = _range_end(last, b.to(tl.int64) * last_batch_stride + i.to(tl.int64) * last_stride, -1, kv_len - 1)
     start, stop = _span(first_key, last_key, kv_len, split, splits, PLAN)
     ranges = first_key, tl.minimum(last_key, stop - 1)
 
-    q_rows = q + b.to(tl.int64) * q_strides[0] + i * q_strides[1] + head * q_strides[2]
+    q_rows = q + b.to(tl.int64) * q_strides[0] + i.to(tl.int64) * q_strides[1] + head.to(tl.int64) * q_strides[2]
     queries = load_queries(q_rows, q_strides[3], 0, PLAN), q_rows, q_strides[3]
     keys, values = (k, k_strides, b, kv_head), (v, v_strides, b, kv_head)
     acc, top, total = sweep(queries, keys, values, (start, stop), ranges, (inner_scale, gain), PLAN, False)
     if PLAN.may_leak:
         if tl.min(is_finite(acc).to(tl.int32)) == 0:
+            spoilt = sees_bad_value(values, (start, stop), ranges, PLAN)
             acc, top, total = sweep(queries, keys, values, (start, stop), ranges, (inner_scale, gain), PLAN, True)
+            acc = tl.where(spoilt[:, None], float("nan"), acc)
 
     out = acc * tl.where(total == 0, 0.0, 1 / total)[:, None]
-    slot, live = (b.to(tl.int64) * q_len + i) * HEADS + head, row // PLAN.group < q_len
+    slot, live = b.to(tl.int64) * q_len * HEADS + (i * HEADS + head), row < q_len * PLAN.group
     channel = tl.program_id(1) * PLAN.v_width + tl.arange(0, PLAN.v_width)
     if PLAN.split:
         fields = scratch_fields(results[0], batch * q_len * HEADS * splits, PLAN.v_dim)

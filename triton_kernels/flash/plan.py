@@ -71,7 +71,7 @@ def choose_tiles(gpu: Card, few_rows: bool, float32: bool, dim: int, v_dim: int)
     k_width, v_width = (max(LEAST_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
     widest = max(k_width, v_width)
     if float32:
-        tiles = Tiles(FEW_ROWS, 64, 64, min(v_width, 128), 4, 2) if few_rows else Tiles(64, 32, 32, 64, 4, 2)
+        tiles = Tiles(FEW_ROWS, 64, 64, min(v_width, 128), 8, 2) if few_rows else Tiles(64, 32, 32, 64, 4, 2)
     elif few_rows:
         tiles = Tiles(FEW_ROWS, 64, k_width, v_width, 4, 3) if widest <= 256 else Tiles(16, 64, 128, v_width, 8, 2)
     elif gpu.capability != 90:  # without wgmma the queries stay in registers, which leaves room for less

@@ -8,7 +8,6 @@ import triton.language as tl
 from lowbit.triton_kernels.intrinsics import INF, fast_tanh, is_finite, tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-NAN = tl.constexpr(math.nan)
 LARGEST_TF32 = tl.constexpr(float.fromhex("0x1.ffcp127"))
 
 
@@ -28,43 +27,58 @@ def sweep(
     A logit is `gain · score`, and p = exp(gain · (score − largest)). Subtracting first makes the largest p exactly 1.
 
     A masked key has p = 0, but 0 · NaN would still reach the row. CAREFUL is the slow cure: it zeroes what is not
-    finite in V, and gives NaN to the rows that really see it. It changes no bit of any other row.
+    finite in V, which changes no bit of a row that does not see it. `sees_bad_value` finds the rows that do.
     """
     start, stop = span
     first, last = ranges
     inner_scale, gain = factors
     acc = tl.zeros((PLAN.rows, PLAN.v_width), tl.float32)
     top, total = tl.full((PLAN.rows,), -INF, tl.float32), tl.zeros((PLAN.rows,), tl.float32)
-    spoilt = tl.zeros((PLAN.rows,), tl.int32)
     common_first, common_last = tl.max(first), tl.min(last)
-    v_channel = tl.program_id(1) * PLAN.v_width if PLAN.v_dim > PLAN.v_width else 0
 
     for at in tl.range(start, stop, PLAN.keys, num_stages=1 if CAREFUL else None):
         scores = _squash(_products(queries, keys, at, stop, PLAN), inner_scale, PLAN.squash)
         if (at < common_first) | (at + PLAN.keys - 1 > common_last):  # only tiles at the edges need a mask
-            j = tl.arange(0, PLAN.keys)[None, :]
-            scores = tl.where((j >= (first - at)[:, None]) & (j <= (last - at)[:, None]), scores, -INF)
+            scores = tl.where(_in_range(first, last, at, PLAN), scores, -INF)
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(new_top == -INF, 0.0, new_top)  # a row that has seen no key yet
         p = tl.exp2((scores - shift[:, None]) * (gain * LOG2_E))
         fade = tl.exp2((top - shift) * (gain * LOG2_E))
 
-        v = _load_keys(values, at, stop, v_channel, PLAN.v_dim, PLAN.v_width, PLAN)
+        v = _load_values(values, at, stop, PLAN)
         if CAREFUL:
-            finite = is_finite(v.to(tl.float32))
-            bad_key = tl.min(finite.to(tl.int32), 1) == 0
-            spoilt |= tl.max((bad_key[None, :] & (scores > -INF)).to(tl.int32), 1)
-            v = tl.where(finite, v, 0.0)
+            v = tl.where(is_finite(v), v, tl.zeros_like(v))
         if PLAN.float32:
             acc = acc * fade[:, None] + _float32_dot(p, v)
         else:
             acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
         top, total = new_top, total * fade + tl.sum(p, 1)
-
-    if CAREFUL:
-        acc = tl.where(spoilt[:, None] != 0, NAN, acc)
     return acc, top, total
+
+
+@triton.jit
+def sees_bad_value(values: tl.tuple, span: tl.tuple, ranges: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+    """For each row, whether its range holds a V that is not finite."""
+    start, stop = span
+    first, last = ranges
+    found = tl.zeros((PLAN.rows,), tl.int32)
+    for at in tl.range(start, stop, PLAN.keys, num_stages=1):
+        bad_key = tl.min(is_finite(_load_values(values, at, stop, PLAN)).to(tl.int32), 1) == 0
+        found |= tl.max((bad_key[None, :] & _in_range(first, last, at, PLAN)).to(tl.int32), 1)
+    return found != 0
+
+
+@triton.jit
+def _in_range(first: tl.tensor, last: tl.tensor, at: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    j = tl.arange(0, PLAN.keys)[None, :]
+    return (j >= (first - at)[:, None]) & (j <= (last - at)[:, None])
+
+
+@triton.jit
+def _load_values(values: tl.tuple, at: tl.tensor, stop: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    start = tl.program_id(1) * PLAN.v_width if PLAN.v_dim > PLAN.v_width else 0
+    return _load_keys(values, at, stop, start, PLAN.v_dim, PLAN.v_width, PLAN)
 
 
 @triton.jit

@@ -30,6 +30,7 @@ HALF_PRECISION_SHAPES = (
     Shape(2, 3, 513, 5, 1, 96, 96),
     Shape(2, 2, 65, 2, 1, 512, 512),
     Shape(1, 1, 63, 32, 1, 64, 64),
+    Shape(1, 4, 31, 4, 1, 48, 64),
     Shape(2, 33, 200, 4, 2, 128, 128),
     Shape(1, 65, 127, 2, 1, 256, 256),
     Shape(1, 17, 520, 2, 2, 192, 128),
@@ -143,5 +144,5 @@ def _few(draw: Draw, x: np.ndarray) -> int:
     return int(draw.chance(0.6 if x.shape[0] * x.shape[2] > 1 else 0.3))
 
 
-ATTENTION = Op("attention", cases, expect, count=36)
-ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=18)
+ATTENTION = Op("attention", cases, expect, count=38)
+ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=19)

@@ -1,0 +1,66 @@
+"""Which attention kernels get compiled, and whether they fit their cards."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+import triton.language as tl
+
+from lowbit import triton_kernels as tk
+from lowbit.conformance.backends import Backend
+from lowbit.conformance.case import draw_case
+from lowbit.conformance.ops import OPS
+from lowbit.triton_kernels.flash.plan import choose_tiles
+from lowbit.triton_kernels.launch import A100, H100, Card, compile_only
+
+LAUNCHER = importlib.import_module("lowbit.triton_kernels.attention")
+RTX_4090 = Card(89, 128, 99 * 1024)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def test_1000_growing_lengths_compile_three_kernels():
+    q, cache = empty(1, 1, 4, 64), empty(1, 1000, 2, 64)
+    with compile_only(H100) as kernels:
+        for length in range(1, 1001):
+            tk.attention(q, cache[:, :length], cache[:, :length], first=length - 600)
+    assert len({kernel.hash for kernel in kernels}) == 3  # whole, split, and the merge of the splits
+
+
+@pytest.mark.parametrize(("gpu", "q_len"), [(H100, 64), (A100, 64), (RTX_4090, 1)], ids=["H100", "A100", "RTX 4090"])
+def test_gemmas_heads_fit_in_shared_memory(gpu, q_len):
+    with compile_only(gpu) as kernels:
+        tk.attention(empty(1, q_len, 2, 256), empty(1, 64, 1, 256), empty(1, 64, 1, 256), soft_cap=50.0)
+    [kernel] = kernels
+    assert (
+        kernel.metadata.shared <= choose_tiles(gpu, q_len == 1, False, 256, 256).shared_memory(2) <= gpu.shared_memory
+    )
+
+
+def test_no_kernel_reads_a_global_that_differs_from_itself():
+    """Triton compares a kernel's globals before each launch on a GPU, so a NaN among them fails only there."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("lowbit.triton_kernels.")]
+    constants = [value for module in modules for value in vars(module).values() if isinstance(value, tl.constexpr)]
+    assert constants
+    assert all(constant.value == constant.value for constant in constants)
+
+
+def test_the_default_cases_reach_every_path(monkeypatch):
+    plans, op, backend = [], OPS["attention"], Backend("triton", tk, "interpreted", "cpu")
+    monkeypatch.setattr(LAUNCHER, "launch", lambda *_, PLAN, **__: plans.append(PLAN))
+    monkeypatch.setattr(LAUNCHER, "merge_splits", lambda *_: None)
+    for index in range(op.count):
+        backend._call_once(op, draw_case(op, "", 0, index), None)
+
+    assert {plan.squash.value for plan in plans} == {"none", "scale", "tanh", "fast tanh"}
+    for switch in ("float32", "tma", "may_leak", "split"):
+        assert {getattr(plan, switch).value for plan in plans} == {False, True}, switch
+    reached = {(plan.rows.value, plan.keys.value, plan.k_width.value, plan.v_width.value) for plan in plans}
+    for few_rows in (False, True):
+        for float32, dim in ((False, 64), (False, 128), (False, 256), (False, 512), (True, 64), (True, 512)):
+            assert choose_tiles(H100, few_rows, float32, dim, dim)[:4] in reached
