@@ -19,7 +19,6 @@ _MAX_SPLITS = shader_constant("attention.metal", "MAX_SPLITS")
 _SLAB = shader_constant("attention.metal", "SLAB")
 _TILE = shader_constant("tiles.h", "TILE")
 _TILE_THREADS = shader_constant("tiles.h", "TILE_THREADS")
-_MAX_KEYS = 2**31 - 2 * _TILE  # the shaders count keys in int, a tile at a time
 # Neither has been tuned on a GPU.
 _MOST_VECTOR_QUERIES = 8
 _KEYS_PER_SPLIT = 64
@@ -68,8 +67,6 @@ def _attend(
 ) -> Partial:
     common_device(op, q=q, k=k, v=v, first=first, last=last)
     (batch, q_len, heads, dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
-    if kv_len > _MAX_KEYS:
-        raise ValueError(f"{op}: k has {kv_len} keys, but this backend takes {_MAX_KEYS} at most. Merge partials.")
     out = q.new_empty((batch, q_len, heads, v_dim), dtype=out_dtype)
     max_logit, exp_sum = (q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
     if not max_logit.numel():

@@ -10,7 +10,7 @@
 static const int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGVTALRM};
 enum { SIGNAL_COUNT = sizeof SIGNALS / sizeof *SIGNALS };
 
-static jmp_buf failure;
+static sigjmp_buf failure;
 static char message[512];
 static pthread_t dispatcher;
 static uint64_t group_at_last_tick;
@@ -23,7 +23,7 @@ void fail(const char* format, ...) {
   va_end(values);
   const uint32_t* at = current ? current->builtin[IN_GRID] : (uint32_t[3]){0};
   snprintf(message, sizeof message, current ? "%s (thread %u, %u, %u of the grid)" : "%s", cause, at[0], at[1], at[2]);
-  _longjmp(failure, 1);
+  siglongjmp(failure, 1);
 }
 
 // clang's checks for undefined behaviour call these; no sanitiser library is linked.
@@ -67,7 +67,7 @@ __attribute__((visibility("default"))) const char* mtl_dispatch(const Dispatch* 
   for (int i = 0; i < SIGNAL_COUNT; ++i) sigaction(SIGNALS[i], &action, &actions_before[i]);
   setitimer(ITIMER_VIRTUAL, &(struct itimerval){tick, tick}, &timer_before);
 
-  if (!_setjmp(failure)) {
+  if (!sigsetjmp(failure, true)) {
     memory_begin_dispatch();
     run_grid();
   }

@@ -79,7 +79,8 @@ static void check_threadgroup(uintptr_t at, size_t size, bool write, bool atomic
     return;
   }
   // The first byte decides, because the padding in a struct is never written.
-  if (!write && !read_unwritten_memory && bytes->write.time < logical_clock.group_began) read_unwritten_memory = current;
+  const bool written = bytes->write.time >= logical_clock.group_began;
+  if (!write && !written && !read_unwritten_memory) read_unwritten_memory = current;
   record(bytes, size, write, THREADGROUP);
 }
 
@@ -108,7 +109,8 @@ static _Noreturn void fail_out_of_bounds(uintptr_t at, size_t size, bool write) 
   uint32_t nearest = 0;
   long least = INT64_MAX;
   for (uint32_t i = 0; i < dispatch->buffer_count; ++i) {
-    const long half = dispatch->buffers[i].size / 2, distance = labs((long)(at - dispatch->buffers[i].start) - half) - half;
+    const long half = dispatch->buffers[i].size / 2;
+    const long distance = labs((long)(at - dispatch->buffers[i].start) - half) - half;
     if (distance < least) nearest = i, least = distance;
   }
   const Buffer* buffer = &dispatch->buffers[nearest];

@@ -21,7 +21,7 @@ _ZIG = Path(ziglang.__file__).with_name("zig")
 _CODE = ("-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 # C++ for OpenCL is the one dialect of clang that enforces address spaces as Metal does.
 _DIALECT = (
-    *("-cl-std=clc++2021", "-cl-no-stdinc", "-cl-single-precision-constant", "-fdeclspec", "-fsigned-char"),
+    *("-cl-std=clc++2021", "-cl-no-stdinc", "-fdeclspec", "-fsigned-char"),
     *("-Xclang", "-cl-ext=+all,-cl_khr_fp64,-__opencl_c_fp64"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast-honor-pragmas"),
     *("-Wno-duplicate-decl-specifier", "-Werror=return-type", "-Werror=pre-c++17-compat", "-fno-caret-diagnostics"),
@@ -34,7 +34,10 @@ _INSTRUMENTATION = (
     *("-mllvm", "-asan-opt-same-temp=0", "-mllvm", "-asan-stack=0", "-mllvm", "-asan-globals=0"),
 )
 _PROCESSOR = ("-mfma", "-mf16c") if platform.machine() == "x86_64" else ()
-_SHADER_FLAGS = ("-O1", *_CODE, *_DIALECT, *_INSTRUMENTATION, *_PROCESSOR)
+_OPTIMISATION = ("-O2", "-fno-vectorize", "-fno-slp-vectorize")  # vectorising costs more time than it saves
+_SHADER_FLAGS = (*_OPTIMISATION, *_CODE, *_DIALECT, *_INSTRUMENTATION, *_PROCESSOR)
+# The cache is keyed on the headers' contents, so their paths and dates must not matter.
+_PRECOMPILE = ("-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp", "-Xclang", "-fmodules-embed-all-files")
 # `zig cc` spends seconds on building its own libraries the first time that it links. On Linux the linker alone will
 # do, and the loader finds libc and libm in the Python process.
 _LINK = ("ld.lld", "-shared") if sys.platform == "linux" else ("cc", "-shared")
@@ -52,15 +55,10 @@ _SPACE_NAMES = {
 
 def preprocess(source: str) -> str:
     """Expands macros and torch's headers. Apple's headers are empty here: ours come in after translation."""
-
-    def write_stubs(folder: Path) -> None:
-        folder.mkdir()
-        for header in _HEADERS.glob("metal_*"):
-            (folder / header.name).touch()
-
+    stubs = [_cached(f"stubs/{header.name}", Path.touch) for header in _HEADERS.glob("metal_*")]
     text = _zig(
         *("clang", "-E", "-x", "c++", "-undef", "-nostdinc", "-D__METAL__", "-D__METAL_VERSION__=310"),
-        *("-I", _cached("stubs", write_stubs), "-I", Path(torch.__file__).with_name("include"), "-"),
+        *("-I", stubs[0].parent, "-I", Path(torch.__file__).with_name("include"), "-"),
         text=f'#line 1 "shader"\n{source}',
     )
     return re.sub(r'(?m)^(# \d+ ").*/', r"\1", text)  # folder names must not meet the translator's patterns
@@ -83,16 +81,7 @@ def _precompiled_header(translation: str) -> Path:
         f"MTL_SWIZZLE({name}, {', '.join(str('xyzwrgba'.index(letter) % 4) for letter in name)})"
         for name in sorted(set(re.findall(r"\.\s*([xyzw]{2,4}|[rgba]{2,4})\b", translation)))
     )
-    # The cache is keyed on the headers' contents, so their paths and dates must not matter.
-    flags = (
-        *_SHADER_FLAGS,
-        "-Xclang",
-        "-emit-pch",
-        "-Xclang",
-        "-fno-pch-timestamp",
-        "-Xclang",
-        "-fmodules-embed-all-files",
-    )
+    flags = (*_SHADER_FLAGS, *_PRECOMPILE)
     text = f"#define MTL_SWIZZLES {swizzles}\n#include <metal_stdlib>\n"
     return _cached(
         f"{_digest(swizzles)}.pch",
@@ -110,9 +99,9 @@ def _cached(name: str, create: Callable[[Path], object]) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            create(Path(scratch, name))
-            if not path.exists():
-                Path(scratch, name).replace(path)
+            draft = Path(scratch, path.name)
+            create(draft)
+            draft.replace(path)
     return path
 
 
@@ -123,9 +112,7 @@ def _cache_folder() -> Path:
 @functools.cache
 def _toolchain_digest() -> str:
     files = sorted([*_HERE.glob("*.[ch]"), *_HEADERS.iterdir(), Path(__file__)])
-    return _digest(
-        repr([[file.read_bytes() for file in files], _SHADER_FLAGS, platform.machine(), _ZIG.stat().st_size])
-    )
+    return _digest(repr([*map(Path.read_bytes, files), sys.platform, platform.machine(), _ZIG.stat().st_size]))
 
 
 def _digest(text: str) -> str:
@@ -133,13 +120,12 @@ def _digest(text: str) -> str:
 
 
 def _zig(*arguments: str | Path, text: str = "") -> str:
-    environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": str(_cache_folder() / "zig")}
-    environment["ZIG_LOCAL_CACHE_DIR"] = environment["ZIG_GLOBAL_CACHE_DIR"]
+    zig_cache = str(_cache_folder() / "zig")
+    environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": zig_cache, "ZIG_LOCAL_CACHE_DIR": zig_cache}
     done = subprocess.run([_ZIG, *arguments], input=text, capture_output=True, text=True, env=environment)
     if done.returncode and arguments[0] == "clang" and "error:" in done.stderr:
-        raise SyntaxError(
-            re.sub("|".join(map(re.escape, _SPACE_NAMES)), lambda name: _SPACE_NAMES[name[0]], done.stderr)
-        )
+        spaces = re.compile("|".join(map(re.escape, _SPACE_NAMES)))
+        raise SyntaxError(spaces.sub(lambda name: _SPACE_NAMES[name[0]], done.stderr))
     if done.returncode:
         raise RuntimeError(f"`zig {arguments[0]}` failed with status {done.returncode}:\n{done.stderr}")
     return done.stdout

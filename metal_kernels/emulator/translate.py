@@ -8,7 +8,10 @@ from lowbit.metal_kernels.emulator.signature import Signature, read_signature
 ENTRY_PREFIX = "mtl_kernel_"
 
 _OPENCL_KEYWORDS = re.compile(r"\b(global|local|generic|pipe|read_only|write_only|read_write)\b")
-_BFLOAT_LITERAL = re.compile(r"\b(\d+\.\d*(?:e[-+]?\d+)?)(?:bf|BF)\b")
+_NUMBER = r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)?|\d+e[-+]?\d+|0x[\da-f.]+p[-+]?\d+)"
+_BFLOAT_LITERAL = re.compile(rf"{_NUMBER}bf\b", re.I)
+_PLAIN_LITERAL = re.compile(rf"{_NUMBER}(?![\w.])", re.I)
+_ARRAY_PARAMETER = re.compile(r"(?<=[(,])(\s*)((?:const\s+)?\w+\s+\w+\s*\[\w*\]\s*)(?=[,)])")
 _LVALUE = r"\s*[A-Za-z_]\w*(?:\.\w+|->\w+|\[(?:[^\[\]]|\[[^\[\]]*\])*\])*\s*"
 _CONDITIONAL = re.compile(rf"\?((?:[^?:;]|::)*+):({_LVALUE}(?=[;,)]))?")
 _KERNEL_HEAD = re.compile(
@@ -23,6 +26,8 @@ def translate(source: str) -> tuple[str, dict[str, Signature]]:
     source, kernels = _plain_functions_for_kernels(source)
     source = _OPENCL_KEYWORDS.sub(r"\1_", source)
     source = _BFLOAT_LITERAL.sub(r"bfloat(\1f)", source)
+    source = _PLAIN_LITERAL.sub(r"\1f", source)  # inside a template, clang would compute with it in double
+    source = _ARRAY_PARAMETER.sub(_in_thread_space, source)
     source = _CONDITIONAL.sub(_copy_operands, source)
     source = syntax.THREADGROUP_VARIABLES.sub(_references_into_arena, source)
     source = source.replace("#pragma METAL fp contract", "#pragma clang fp contract")
@@ -47,7 +52,8 @@ def _plain_functions_for_kernels(source: str) -> tuple[str, dict[str, Signature]
         if instance or (terminator == "{" and not head["generic"]):
             host_name = "".join(re.findall(r'"(.*?)"', syntax.attributes(text).get("host_name", ""))) or name
             kernels[host_name] = declared[name]
-            entries.append(_entry_point(host_name, head["function"], instance and head["parameters"], declared[name]))
+            parameters = head["parameters"] if instance else None
+            entries.append(_entry_point(host_name, head["function"], parameters, declared[name]))
         pieces += [source[copied:start], _plain(source[start:end])]
         copied = end
     return "\n".join(["".join(pieces) + source[copied:], *entries]), kernels
@@ -57,13 +63,19 @@ def _plain(declaration: str) -> str:
     return syntax.KERNEL_WORD.sub("", syntax.without_attributes(declaration))
 
 
-def _entry_point(host_name: str, function: str, parameters: object, signature: Signature) -> str:
+def _entry_point(host_name: str, function: str, parameters: str | None, signature: Signature) -> str:
     # An instantiation may leave template arguments to be deduced from its parameters.
     pointer = f"static_cast<void (*){parameters}>(&{function})" if parameters else f"&{function}"
     return (
         f'extern "C" __attribute__((visibility("default"))) void {ENTRY_PREFIX}{host_name}() '
         f"{{ mtl::enter<{', '.join(map(str, signature.slots))}>({pointer}); }}"
     )
+
+
+def _in_thread_space(parameter: re.Match[str]) -> str:
+    """An array parameter needs no address space. Without one, clang would deduce it as part of the element's type."""
+    is_expression = parameter[2].startswith("sizeof")
+    return parameter[0] if is_expression else f"{parameter[1]}thread {parameter[2]}"
 
 
 def _copy_operands(conditional: re.Match[str]) -> str:

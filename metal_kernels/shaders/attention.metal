@@ -17,19 +17,19 @@ struct LogitNumbers {
   float scale, soft_cap;
 };
 
-#define ATTENTION_BUFFERS                          \
-  device const uchar* q [[buffer(0)]],             \
-  device const KV* k [[buffer(1)]],                \
-  device const KV* v [[buffer(2)]],                \
-  device const uchar* first [[buffer(3)]],         \
-  device const uchar* last [[buffer(4)]],          \
-  device Out* out [[buffer(5)]],                   \
-  device float* max_logits [[buffer(6)]],          \
-  device float* exp_sums [[buffer(7)]],            \
-  constant AttentionShape& shape [[buffer(8)]],    \
+#define ATTENTION_BUFFERS                       \
+  device const uchar* q [[buffer(0)]],          \
+  device const KV* k [[buffer(1)]],             \
+  device const KV* v [[buffer(2)]],             \
+  device const uchar* first [[buffer(3)]],      \
+  device const uchar* last [[buffer(4)]],       \
+  device Out* out [[buffer(5)]],                \
+  device float* max_logits [[buffer(6)]],       \
+  device float* exp_sums [[buffer(7)]],         \
+  constant AttentionShape& shape [[buffer(8)]], \
   constant LogitNumbers& numbers [[buffer(9)]]
 
-// The keys from `begin` up to `end`, which is not one of them.
+// The keys from `begin` up to `end`, which is not one of them. The checks keep kv_len well within an int.
 struct KeyRange {
   int begin, end;
 

@@ -13,16 +13,16 @@ struct Operand {
 };
 
 template <typename T>
-inline T element(device const uchar* data, long offset) {
+inline T element_at(device const uchar* data, long offset) {
   return reinterpret_cast<device const T*>(data)[offset];
 }
 
 // An absent array is all zeros.
 inline float load_float(device const uchar* data, long type, long offset) {
   switch (type) {
-    case FLOAT32: return element<float>(data, offset);
-    case FLOAT16: return float(element<half>(data, offset));
-    case BFLOAT16: return float(element<bfloat>(data, offset));
+    case FLOAT32: return element_at<float>(data, offset);
+    case FLOAT16: return float(element_at<half>(data, offset));
+    case BFLOAT16: return float(element_at<bfloat>(data, offset));
     default: return 0.0f;
   }
 }
@@ -35,13 +35,13 @@ inline float load_float(device const uchar* data, constant Operand& operand, lon
 inline long load_integer(device const uchar* data, constant Operand& operand, long row, long column) {
   const long offset = operand.offset(row, column);
   switch (operand.type) {
-    case INT64: return element<long>(data, offset);
-    case INT32: return element<int>(data, offset);
-    case UINT32: return element<uint>(data, offset);
-    case INT16: return element<short>(data, offset);
-    case UINT16: return element<ushort>(data, offset);
-    case INT8: return element<char>(data, offset);
-    case UINT8: return element<uchar>(data, offset);
+    case INT64: return element_at<long>(data, offset);
+    case INT32: return element_at<int>(data, offset);
+    case UINT32: return element_at<uint>(data, offset);
+    case INT16: return element_at<short>(data, offset);
+    case UINT16: return element_at<ushort>(data, offset);
+    case INT8: return element_at<char>(data, offset);
+    case UINT8: return element_at<uchar>(data, offset);
     default: return offset;
   }
 }

@@ -82,7 +82,9 @@ kernel void quantize_table(device const T* x [[buffer(0)]],
   const float centre = shape.has_offset ? *offset : 0.0f;
 
   uint largest_bits = 0;  // magnitudes order as their bits do, with NaN on top
-  for (long i = start + lane; i < end; i += LANES) largest_bits = max(largest_bits, magnitude_bits(float(x[i]) - centre));
+  for (long i = start + lane; i < end; i += LANES) {
+    largest_bits = max(largest_bits, magnitude_bits(float(x[i]) - centre));
+  }
   const float largest = as_type<float>(simd_max(largest_bits));
   if (lane == 0) absmax[position.y] = is_finite(largest) ? largest : NAN;
 

@@ -40,7 +40,8 @@ kernel void tail_rope(device const T* x [[buffer(0)]],
                       uint3 position [[thread_position_in_grid]]) {
   const Token token(positions, shape, position.z);
   const long pair = position.x - (shape.dim - 2 * shape.pairs), channel = position.x + max(pair, 0L);
-  const long first_head = long(position.y) * HEADS_PER_THREAD, end_head = min(first_head + HEADS_PER_THREAD, shape.heads);
+  const long first_head = long(position.y) * HEADS_PER_THREAD;
+  const long end_head = min(first_head + HEADS_PER_THREAD, shape.heads);
   x += token.x_offset + channel * shape.x.channel;
   out += token.out_offset + channel;
 
@@ -96,7 +97,8 @@ kernel void rmsnorm_rope(device const T* x [[buffer(0)]],
   for (long i = lane; i < shape.dim - shape.pairs; i += LANES) {
     // A channel that is not rotated is its own partner.
     const long second = i + shape.pairs, first = i < shape.pairs ? i : second;
-    const float2 gain = float2(load_float(weight, weight_layout, 0, first), load_float(weight, weight_layout, 0, second));
+    const float2 gain = float2(load_float(weight, weight_layout, 0, first),
+                               load_float(weight, weight_layout, 0, second));
     float2 value = float2(float(x[first * shape.x.channel]), float(x[second * shape.x.channel]));
     value = value * inverse_rms * (weight_offset + gain) * numbers.scale;
     if (i < shape.pairs) {

@@ -15,7 +15,7 @@ inline float widen(half x) { return float(x); }
 inline float widen(float x) { return x; }
 
 // Integers in the order NaN > +Inf > finite > -Inf, with -0 = +0. All are above INT_MIN.
-inline int rank(float x) {
+inline int rank_of(float x) {
   const int magnitude = int(magnitude_bits(x));
   if (is_nan(x)) return INT_MAX;
   return as_type<int>(x) < 0 ? -magnitude : magnitude;
@@ -44,7 +44,7 @@ inline Choice choose(device const T* row, constant RouterShape& shape, int lane)
   for (int place = 0; place < shape.k; ++place) {
     int best_rank = INT_MIN, best = 0;
     for (int i = 0; i < choice.count; ++i) {
-      const int candidate = rank(logits[i]);
+      const int candidate = rank_of(logits[i]);
       if (choice.places[i] == NOT_CHOSEN && (candidate > best_rank || (candidate == best_rank && shape.prefer_last))) {
         best_rank = candidate;
         best = i;

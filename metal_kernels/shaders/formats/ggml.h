@@ -30,7 +30,9 @@ inline int4 fields(device const uchar* bytes, uint i) {
 }
 
 // Bits i to i + 3 of a plain bit string.
-inline int4 bits(device const uchar* bytes, uint i) { return int4(field<4, 1>(bytes, i / 4)) >> int4(0, 1, 2, 3) & 1; }
+inline int4 single_bits(device const uchar* bytes, uint i) {
+  return int4(field<4, 1>(bytes, i / 4)) >> int4(0, 1, 2, 3) & 1;
+}
 
 inline int4 look_up(constant const char* table, int4 q) { return int4(table[q.x], table[q.y], table[q.z], table[q.w]); }
 
@@ -60,7 +62,7 @@ struct q5_0 {
   half d;
   uchar qh[4], qs[16];
 
-  int4 codes(uint i) const device { return fields<4, 16>(qs, i) + 16 * bits(qh, i) - 16; }
+  int4 codes(uint i) const device { return fields<4, 16>(qs, i) + 16 * single_bits(qh, i) - 16; }
   Scaling scaling(uint) const device { return {float(d), 0.0f}; }
 };
 
@@ -69,7 +71,7 @@ struct q5_1 {
   half d, m;
   uchar qh[4], qs[16];
 
-  int4 codes(uint i) const device { return fields<4, 16>(qs, i) + 16 * bits(qh, i); }
+  int4 codes(uint i) const device { return fields<4, 16>(qs, i) + 16 * single_bits(qh, i); }
   Scaling scaling(uint) const device { return {float(d), float(m)}; }
 };
 

@@ -31,16 +31,17 @@ struct Weights {
 };
 
 // A kernel's first seven buffers, as weights.py binds them, and the Weights that they make.
-#define WEIGHT_BUFFERS                                   \
-  device const uchar* w_data [[buffer(0)]],              \
-  device const uchar* w_absmax [[buffer(1)]],            \
-  device const float* w_code [[buffer(2)]],              \
-  device const float* w_nested_absmax [[buffer(3)]],     \
-  device const float* w_nested_code [[buffer(4)]],       \
-  device const float* w_offset [[buffer(5)]],            \
+#define WEIGHT_BUFFERS                               \
+  device const uchar* w_data [[buffer(0)]],          \
+  device const uchar* w_absmax [[buffer(1)]],        \
+  device const float* w_code [[buffer(2)]],          \
+  device const float* w_nested_absmax [[buffer(3)]], \
+  device const float* w_nested_code [[buffer(4)]],   \
+  device const float* w_offset [[buffer(5)]],        \
   constant BlockShifts& w_shifts [[buffer(6)]]
-#define BOUND_WEIGHTS \
-  Weights{w_data, w_absmax, w_code, w_nested_absmax, w_nested_code, w_offset, uint(w_shifts.block), uint(w_shifts.nested)}
+#define BOUND_WEIGHTS                                                         \
+  Weights{w_data, w_absmax, w_code, w_nested_absmax, w_nested_code, w_offset, \
+          uint(w_shifts.block), uint(w_shifts.nested)}
 
 // How many weights of a row of `length` the run at `start` holds.
 inline int run_length(long start, long length) { return int(min(length - start, long(RUN))); }

@@ -1,0 +1,114 @@
+"""The launchers: the path that MPS tensors take, against a mock, and what they refuse."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lowbit import QuantizedTensor
+from lowbit import metal_kernels as mk
+from lowbit.bench import metal as metal_bench
+from lowbit.bench.results import Options
+from lowbit.metal_kernels.launch import Shader
+
+
+def call_every_kernel(place):
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape):
+        return place(torch.randn(shape, generator=generator))
+
+    w, stack = mk.quantize(normal(5, 64), "q8_0"), mk.quantize(normal(2, 5, 64), "q8_0")
+    experts, positions = place(torch.arange(80).view(40, 2) % 3), place(torch.arange(9))
+    q, kv = normal(1, 9, 2, 8), normal(1, 12, 1, 8)
+    partial = mk.attention_partial(q, kv, kv, last=positions)
+    return [
+        *mk.quantize(normal(5, 64), "nf4", nested=True).arrays.values(),
+        mk.dequantize(w, rows=positions),
+        mk.linear(normal(3, 64), w, normal(5)),
+        mk.linear(normal(3, 0), mk.quantize(normal(5, 0), "q8_0")),
+        mk.expert_linear(normal(40, 64), stack, experts),
+        mk.tail_rope(q, positions, normal(2)),
+        mk.rmsnorm_rope(q, normal(8), positions, normal(2), eps=0, weight_offset=1, scale=2),
+        *mk.softmax_topk(q, 2),
+        mk.softmax_topk_dense(q, 2),
+        mk.attention(q[:, :1], kv, kv, scale=1, soft_cap=3),
+        *mk.merge_attention([partial, partial]),
+    ]
+
+
+def test_mps_tensors_reach_torch_with_what_the_emulator_is_given(mps):
+    on_cpu = call_every_kernel(lambda tensor: tensor)
+    assert not mps.launched
+    on_mps = call_every_kernel(mps.place)
+    assert all(result.device.type == "mps" for result in on_mps)
+    assert [result.tolist() for result in on_mps] == [result.tolist() for result in on_cpu]
+    assert all(any(name.startswith(shader.function) for name in mps.launched) for shader in Shader.every)
+    assert len(mps.compiled) == len(set(mps.launched)) < len(mps.launched)
+
+
+def test_a_kernel_too_large_for_the_gpus_registers_is_refused(mps):
+    mps.max_threads_per_threadgroup = 64
+    with pytest.raises(RuntimeError, match=r"softmax_topk: a threadgroup has 128 threads, but .* 64"):
+        mk.softmax_topk(mps.place(torch.ones(4)), 2)
+
+
+def test_tensors_on_two_devices_are_refused(mps):
+    with pytest.raises(ValueError, match="positions is on cpu, but x is on mps"):
+        mk.tail_rope(mps.place(torch.ones(1, 1, 1, 2)), torch.tensor([0]), torch.ones(1))
+
+
+def test_a_grid_beyond_32_bit_positions_is_refused():
+    with pytest.raises(ValueError, match=r"rmsnorm_rope: .* an axis ends at 2\^32"):
+        mk.rmsnorm_rope(torch.ones(1, 2**32, 1, 0), None, torch.tensor(0), torch.ones(0))
+
+
+def test_formats_without_a_quantiser_point_to_the_reference():
+    with pytest.raises(ValueError, match=r"'q5_k'.* nf4, fp4, int8, q4_0, q8_0. Use lowbit.ref.quantize"):
+        mk.quantize(torch.ones(256), "q5_k")
+
+
+def test_blocks_at_an_odd_address_decode():
+    w = mk.quantize(torch.arange(64.0).view(2, 32), "q8_0")
+    shifted = torch.cat([torch.zeros(1, dtype=torch.uint8), w.arrays["data"].flatten()])[1:]
+    assert mk.dequantize(QuantizedTensor.from_ggml(shifted, "q8_0", w.shape)).equal(mk.dequantize(w))
+
+
+@pytest.mark.parametrize("n_experts", [1, 3, 5])
+def test_grouping_slots_into_tiles_loses_none(n_experts):
+    """Counts on each side of a whole number of tiles, with indices out of range among them."""
+    w = mk.quantize(torch.arange(1.0, n_experts + 1).view(-1, 1, 1).expand(-1, 1, 32) * 127, "q8_0")
+    generator = torch.Generator().manual_seed(n_experts)
+    for count in (31, 32, 33, 64):
+        experts = torch.arange(-1, n_experts + 1).repeat(count)
+        experts = experts[torch.randperm(len(experts), generator=generator)]
+        x = torch.arange(len(experts)).float()[:, None] * torch.eye(32)[0]
+        expected = torch.where(experts < n_experts, experts + 1, 0) * 127 * x[:, 0]
+        assert mk.expert_linear(x, w, experts[:, None]).flatten().equal(expected)
+
+
+def test_the_backend_needs_no_triton_jax_or_system_compiler(tmp_path):
+    script = """
+import sys
+sys.modules["triton"] = sys.modules["jax"] = None
+import torch
+from lowbit import metal_kernels
+print(metal_kernels.softmax_topk(torch.tensor([1.0, 3.0, 2.0]), 2)[1].tolist())"""
+    bare = {**os.environ, "PATH": "", "XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=bare, capture_output=True, text=True)
+    assert done.stdout == "[1, 2]\n", done.stderr
+
+
+def test_the_benchmark_refuses_without_mps(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="needs an Apple GPU"):
+        next(metal_bench.run(Options()))
+
+
+def test_the_benchmark_checks_and_times_both_sides(mps, monkeypatch):
+    monkeypatch.setattr(metal_bench, "ATTENTION_SHAPES", [(1, 5, 2, 8)])
+    monkeypatch.setattr(metal_bench, "CALLS_PER_BURST", 1)
+    rows = list(metal_bench.run(Options(formats=["q4_0"], rows=[2], shapes=[(4, 64)])))
+    assert [(row.op, *row.device_us) for row in rows] == [(op, "lowbit", "torch") for op in ("linear", "attention")]

@@ -1,0 +1,78 @@
+"""The shaders agree with the Python side, and conformance reaches all of them."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from lowbit import checks, code_tables, metal_kernels
+from lowbit.arrays import dtype_name, to_torch
+from lowbit.conformance.backends import load_backend
+from lowbit.conformance.case import map_arrays
+from lowbit.conformance.ops import OPS
+from lowbit.conformance.runner import random_cases
+from lowbit.formats import BLOCK_FORMATS
+from lowbit.metal_kernels.emulator import compile_shader
+from lowbit.metal_kernels.export import export
+from lowbit.metal_kernels.launch import Shader
+from lowbit.metal_kernels.operands import ELEMENT_TYPES
+from lowbit.metal_kernels.sources import SHADERS, host_name, shader_constant, shader_source
+
+
+def test_blocks_and_tables_are_those_of_the_format_table(evaluate):
+    expected = {}
+    for name, format in BLOCK_FORMATS.items():
+        expected[f"sizeof({name})"], expected[f"{name}::SIZE"] = format.block_bytes, format.block_size
+        expected |= {f"__builtin_offsetof({name}, {field})": format.offset(field) for field in format.layout.names}
+    expected |= {"IQ4_VALUES[i]": code_tables.IQ4, "MXFP4_VALUES[i]": code_tables.MXFP4}
+    found = evaluate(list(expected), torch.zeros(16), shader_source("formats/ggml.h"))
+    assert [text for text, value in expected.items() if not np.all(found[text].numpy() == value)] == []
+
+
+def test_element_types_are_numbered_alike_and_cover_the_checks():
+    enum = re.search(r"enum ElementType \{ (.*) \}", shader_source("operands.h"))[1].lower().split(", ")
+    assert enum == ["absent", *map(dtype_name, ELEMENT_TYPES[1:])]
+    assert set(enum[1:]) == {*checks.FLOATS, *checks.INTEGERS}
+
+
+def test_arrays_are_as_large_as_the_checks_allow():
+    assert shader_constant("attention.metal", "MAX_HEAD_SIZE") == checks.MAX_HEAD_SIZE
+    assert shader_constant("softmax_topk.metal", "MAX_EXPERTS") == checks.MAX_EXPERTS
+
+
+def test_every_kernel_has_a_launcher():
+    written = {
+        (f.name, name) for f in SHADERS.glob("*.metal") for name in re.findall(r"kernel void (\w+)", f.read_text())
+    }
+    assert written == {(shader.file, shader.function) for shader in Shader.every}
+
+
+@pytest.mark.parametrize("file", sorted(path.name for path in SHADERS.glob("*.metal")))
+def test_no_shader_relies_on_the_math_mode(file):
+    code = re.sub(r"//.*", "", shader_source(file))
+    assert code.index("#pragma METAL fp math_mode(safe)") < code.index("#include <metal_stdlib>")
+    assert not re.findall(r"(?<!precise::)\b(?:sin|cos|exp|tanh|rsqrt|isnan|isinf|isfinite)\(", code)
+
+
+def test_default_conformance_cases_reach_every_kernel_format_and_type(monkeypatch):
+    reached = {shader: set() for shader in Shader.every}
+
+    def record(shader, arguments, *buffers, threads, group_size):
+        if 0 not in threads:
+            reached[shader] |= {"launched", *arguments}
+
+    monkeypatch.setattr(Shader, "_launch", record)
+    for recipe in random_cases(list(OPS), (), 0, None):
+        if load_backend("metal").supports(case := recipe()):
+            getattr(metal_kernels, case.op)(**map_arrays(to_torch, case.arguments))
+    missed = {s.function: {"launched"}.union(*s.instances()) - reached[s] for s in Shader.every}
+    assert {function: names for function, names in missed.items() if names} == {}
+
+
+def test_exported_files_stand_alone_and_hold_every_instantiation(tmp_path):
+    export(tmp_path / "shaders")
+    for shader in Shader.every:
+        source = (tmp_path / "shaders" / shader.file).read_text()
+        assert all(re.search(rf"\b{host_name(shader.function, types)}\b", source) for types in shader.instances())
+    assert len(dir(compile_shader((tmp_path / "shaders" / "rope.metal").read_text()))) == 2 * 3 * 3
