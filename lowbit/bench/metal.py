@@ -47,11 +47,11 @@ def _linear(w: QuantizedTensor, dense: torch.Tensor, rows: int) -> Row:
 def _attention(q_len: int, kv_len: int, heads: int, dim: int) -> Row:
     """Every query sees every key, since torch aligns a causal mask to the start of the keys."""
     q, k, v = (torch.randn(1, n, heads, dim, dtype=torch.float16, device=DEVICE) for n in (q_len, kv_len, kv_len))
-    heads_first = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
+    queries, keys, values = (x.transpose(1, 2).contiguous() for x in (q, k, v))
     times = _compare(
         "attention",
         lambda: mk.attention(q, k, v, last=kv_len),
-        lambda: functional.scaled_dot_product_attention(*heads_first).transpose(1, 2),
+        lambda: functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2),
     )
     nbytes, flops = 2 * q.nbytes + k.nbytes + v.nbytes, 4 * q_len * kv_len * heads * dim
     return Row("attention", f"q_len {q_len}", f"{kv_len} keys, {heads}×{dim}", times, nbytes=nbytes, flops=flops)
