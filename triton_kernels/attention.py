@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from lowbit import checks
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.flash.kernel import attend
-from lowbit.triton_kernels.flash.plan import FEW_ROWS, choose_tiles, make_plan
+from lowbit.triton_kernels.flash.plan import FEW_ROWS, choose_tiles, make_plan, needs_float32
 from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch
 from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, cdiv, launch
 from lowbit.triton_kernels.merge_attention import Partial, new_partial
@@ -71,9 +71,8 @@ def _attend(
     if not rows:
         return
     gpu, group = card(device), heads // kv_heads
-    # Rounding k and v to another 16-bit type could overflow, so mixed types are multiplied as float32.
-    float32, few_rows = q.dtype == torch.float32 or q.dtype != k.dtype, q_len * group <= FEW_ROWS
-    tiles = choose_tiles(gpu, few_rows, float32, dim, v_dim)
+    float32, few_rows = needs_float32(q.dtype, k.dtype), q_len * group <= FEW_ROWS
+    tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim)
     programs, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
     splits = count_splits(gpu, tiles, programs * slices, kv_len)
 

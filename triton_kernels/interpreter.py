@@ -112,8 +112,15 @@ def _binary_op(left: Any, right: Any, op: Callable[..., Any]) -> Any:
     return _narrow(result) if left.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32 else result
 
 
-def _dot(left: Any, right: Any, *rest: Any) -> Any:
-    return _Builder.create_dot(_BUILDER, _widen(left), _widen(right), *rest)
+def _dot(left: Any, right: Any, acc: Any, precision: Any, *rest: Any) -> Any:
+    if left.dtype.scalar == tl.float32 and precision.name == "TF32":
+        left, right = _to_tf32(left), _to_tf32(right)
+    return _Builder.create_dot(_BUILDER, _widen(left), _widen(right), acc, precision, *rest)
+
+
+def _to_tf32(handle: Any) -> Any:
+    """Tensor cores ignore the low 13 bits of a float32. The interpreter would use them, and hide the loss."""
+    return interpreter.TensorHandle((handle.data.view(np.int32) & -0x2000).view(np.float32), tl.float32)
 
 
 def _widen(handle: Any) -> Any:

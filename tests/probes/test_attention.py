@@ -19,6 +19,7 @@ def normal(dtype, *shapes):
 @pytest.mark.parametrize("q_len", [1, 20])
 def test_unused_cache_slots_do_not_leak(backend, dtype, q_len):
     q, k, v = normal(dtype, (2, q_len, 2, 16), (2, 128, 1, 16), (2, 128, 1, 16))
+    v = v.astype(BFLOAT16).astype(dtype)  # a product may be TF32x3, which copies only 21 bits exactly
     last, outs = np.array([[0], [40]], np.int32), []
     for filler in (0, np.nan):
         k[0, 1:] = v[0, 1:] = k[1, 41:] = v[1, 41:] = filler

@@ -17,11 +17,12 @@ from lowbit.triton_kernels.flash.plan import choose_tiles
 from lowbit.triton_kernels.launch import A100, H100, Card, compile_only
 
 LAUNCHER = importlib.import_module("lowbit.triton_kernels.attention")
+BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
 RTX_4090 = Card(89, 128, 99 * 1024)
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype)
+def empty(*shape):
+    return torch.empty(shape, dtype=BFLOAT16)
 
 
 def test_1000_growing_lengths_compile_three_kernels():
@@ -38,7 +39,9 @@ def test_gemmas_heads_fit_in_shared_memory(gpu, q_len):
         tk.attention(empty(1, q_len, 2, 256), empty(1, 64, 1, 256), empty(1, 64, 1, 256), soft_cap=50.0)
     [kernel] = kernels
     assert (
-        kernel.metadata.shared <= choose_tiles(gpu, q_len == 1, False, 256, 256).shared_memory(2) <= gpu.shared_memory
+        kernel.metadata.shared
+        <= choose_tiles(gpu, q_len == 1, BFLOAT16, BFLOAT16, 256, 256).shared_memory(2)
+        <= gpu.shared_memory
     )
 
 
@@ -62,5 +65,6 @@ def test_the_default_cases_reach_every_path(monkeypatch):
         assert {getattr(plan, switch).value for plan in plans} == {False, True}, switch
     reached = {(plan.rows.value, plan.keys.value, plan.k_width.value, plan.v_width.value) for plan in plans}
     for few_rows in (False, True):
-        for float32, dim in ((False, 64), (False, 128), (False, 256), (False, 512), (True, 64), (True, 512)):
-            assert choose_tiles(H100, few_rows, float32, dim, dim)[:4] in reached
+        for dtypes in ((BFLOAT16, BFLOAT16), (FLOAT32, BFLOAT16), (FLOAT32, FLOAT32)):
+            for dim in (64, 128, 256, 512):
+                assert choose_tiles(H100, few_rows, *dtypes, dim, dim)[:4] in reached

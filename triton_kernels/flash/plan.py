@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 
 from lowbit.triton_kernels.launch import Card, next_power_of_2
@@ -66,14 +67,22 @@ def make_plan(*fields: object) -> Plan:
     return Plan(*map(tl.constexpr, fields))
 
 
+def needs_float32(q_dtype: torch.dtype, kv_dtype: torch.dtype) -> bool:
+    """Rounding k and v to another 16-bit type could overflow, so mixed types are multiplied as float32 too."""
+    return q_dtype == torch.float32 or q_dtype != kv_dtype
+
+
 @functools.cache
-def choose_tiles(gpu: Card, few_rows: bool, float32: bool, dim: int, v_dim: int) -> Tiles:
+def choose_tiles(gpu: Card, few_rows: bool, q_dtype: torch.dtype, kv_dtype: torch.dtype, dim: int, v_dim: int) -> Tiles:
+    """A table measured on an H100, cut down until it fits the card's shared memory."""
     k_width, v_width = (max(LEAST_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
-    widest = max(k_width, v_width)
-    if float32:
-        tiles = Tiles(FEW_ROWS, 64, 64, min(v_width, 128), 8, 2) if few_rows else Tiles(64, 32, 32, 64, 4, 2)
+    widest, float32 = max(k_width, v_width), needs_float32(q_dtype, kv_dtype)
+    if float32 and not few_rows:
+        tiles = Tiles(64, 32, 32, 64, 4, 2)
+    elif float32 and (kv_dtype == torch.float32 or widest > 256):
+        tiles = Tiles(FEW_ROWS, 64, 64, min(v_width, 128), 8, 2)
     elif few_rows:
-        tiles = Tiles(FEW_ROWS, 64, k_width, v_width, 4, 3) if widest <= 256 else Tiles(16, 64, 128, v_width, 8, 2)
+        tiles = Tiles(FEW_ROWS, 32 if float32 or widest > 256 else 64, k_width, v_width, 8 if widest > 256 else 4, 3)
     elif gpu.capability != 90:  # without wgmma the queries stay in registers, which leaves room for less
         tiles = Tiles(64, 32, min(k_width, 128), min(v_width, 128), 4, 2)
     elif widest <= 128:
@@ -81,7 +90,7 @@ def choose_tiles(gpu: Card, few_rows: bool, float32: bool, dim: int, v_dim: int)
     elif widest <= 256:
         tiles = Tiles(128, 64, k_width, v_width, 8, 2)
     else:
-        tiles = Tiles(64, 32, k_width, min(v_width, 256), 4, 2)
+        tiles = Tiles(64, 32, k_width, v_width, 8, 2)
 
     while tiles.shared_memory(4 if float32 else 2) > gpu.shared_memory and tiles.keys > 16:
         tiles = tiles._replace(stages=2) if tiles.stages > 2 else tiles._replace(keys=tiles.keys // 2)

@@ -38,14 +38,20 @@ HALF_PRECISION_SHAPES = (
     Shape(1, 43, 64, 6, 2, 80, 72),
     Shape(2, 70, 40, 1, 1, 36, 20),
 )
-ANY_DTYPE_SHAPES = (
+HALF_CACHE_SHAPES = (
     Shape(2, 1, 33, 4, 2, 16, 16),
     Shape(1, 1, 515, 4, 1, 128, 128),
-    Shape(2, 33, 47, 2, 1, 24, 7),
+    Shape(2, 2, 64, 2, 1, 256, 256),
     Shape(1, 65, 65, 2, 2, 72, 130),
+)
+FLOAT32_CACHE_SHAPES = (
+    Shape(2, 2, 129, 2, 1, 8, 8),
     Shape(1, 5, 31, 2, 1, 512, 512),
+    Shape(2, 33, 47, 2, 1, 24, 7),
     Shape(1, 18, 32, 3, 3, 1, 1),
 )
+# So few terms that the bound stays far below the error of TF32.
+SHORT_SHAPES = (Shape(3, 2, 9, 4, 2, 8, 8), Shape(2, 9, 12, 4, 2, 16, 16))
 EMPTY_SHAPES = (
     Shape(2, 3, 0, 2, 1, 8, 8),
     Shape(0, 3, 4, 2, 1, 8, 8),
@@ -53,18 +59,22 @@ EMPTY_SHAPES = (
     Shape(1, 3, 4, 0, 0, 8, 8),
     Shape(1, 3, 4, 2, 1, 8, 0),
 )
-# Of q, and of k and v.
-HALF_PRECISION_DTYPES = ((BFLOAT16, BFLOAT16), (FLOAT16, FLOAT16))
-OTHER_DTYPES = (*2 * [(FLOAT32, FLOAT32), (FLOAT32, BFLOAT16)], (FLOAT16, FLOAT32), (BFLOAT16, FLOAT16))
+# A shape, with the dtypes of q and of the cache that it may take.
+REGIMES = (
+    *((shape, [(BFLOAT16, BFLOAT16), (FLOAT16, FLOAT16)]) for shape in HALF_PRECISION_SHAPES),
+    *((shape, [(FLOAT32, BFLOAT16), (FLOAT32, FLOAT16), (BFLOAT16, FLOAT16)]) for shape in HALF_CACHE_SHAPES),
+    *((shape, [(FLOAT32, FLOAT32), (FLOAT32, FLOAT32), (FLOAT16, FLOAT32)]) for shape in FLOAT32_CACHE_SHAPES),
+    *((shape, [(FLOAT32, FLOAT32)]) for shape in SHORT_SHAPES),
+)
 
 
 def cases(draw: Draw) -> Arguments:
-    shape = draw.in_turn(*HALF_PRECISION_SHAPES, *ANY_DTYPE_SHAPES, None) or draw.one_of(*EMPTY_SHAPES)
+    shape, dtypes = draw.in_turn(*REGIMES, (draw.one_of(*EMPTY_SHAPES), [(FLOAT32, FLOAT32), (BFLOAT16, BFLOAT16)]))
     ranges = draw.in_turn("causal", "window", "window", "padding", "scattered", "numbers")
     values = draw.in_turn("smooth", "smooth", "smooth", "hostile", "range ends", "uniform")
     spoilt = draw.in_turn("nothing", "unseen keys", "unseen keys", "a few elements", "a few elements")
     soft_cap = draw.in_turn(None, None, 0.0, 2.0, 50.0)
-    q_dtype, kv_dtype = draw.one_of(*(HALF_PRECISION_DTYPES if shape in HALF_PRECISION_SHAPES else OTHER_DTYPES))
+    q_dtype, kv_dtype = draw.one_of(*dtypes)
 
     first, last = _ranges(draw, ranges, shape)
     ends = key_ranges(first, last, shape.batch, shape.q_len, shape.kv_len)
@@ -144,5 +154,5 @@ def _few(draw: Draw, x: np.ndarray) -> int:
     return int(draw.chance(0.6 if x.shape[0] * x.shape[2] > 1 else 0.3))
 
 
-ATTENTION = Op("attention", cases, expect, count=38)
-ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=19)
+ATTENTION = Op("attention", cases, expect, count=2 * (len(REGIMES) + 1))
+ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=len(REGIMES) + 1)
