@@ -16,9 +16,13 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ("float32", "float16", "bfloat16")
 
 
-@functools.cache
 def dtype_name(dtype: Any) -> str:
     """`"bfloat16"` for `torch.bfloat16`, `jnp.bfloat16`, a NumPy dtype or that string. Anything else gives its repr."""
+    return _dtype_name(dtype)  # the cache's own signature would refuse NumPy's and JAX's dtype unions
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     try:

@@ -81,7 +81,8 @@ def _check_shapes(parts: Unpacked, format: BlockFormat | TableFormat, block_size
     if isinstance(format, TableFormat):
         shapes = [shape, (-(-math.prod(shape) // block_size),), None, None, None]
     else:
-        shapes = [like and (*shape[:-1], shape[-1] // block_size * like.size) for like in _one_block(format)]
+        blocks = shape[-1] // block_size
+        shapes = [None if like is None else (*shape[:-1], blocks * like.size) for like in _one_block(format)]
     for name, part, expected in zip(parts._fields, parts, shapes):
         if (None if part is None else part.shape) != expected:
             raise ValueError(

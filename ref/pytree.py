@@ -9,8 +9,13 @@ from lowbit.arrays import AnyArray, is_torch, to_numpy
 from lowbit.tensor import QuantizedTensor
 
 
+def without_torch(array: AnyArray) -> AnyArray:
+    """A torch tensor as a NumPy array, which JAX accepts. Anything else is left as it is."""
+    return to_numpy(array) if is_torch(array) else array
+
+
 def _flatten(w: QuantizedTensor) -> tuple[list[AnyArray], tuple[Any, ...]]:
-    leaves = [to_numpy(array) if is_torch(array) else array for array in w.arrays.values()]
+    leaves = [without_torch(array) for array in w.arrays.values()]
     return leaves, (w.format, w.shape, tuple(w.arrays), w.block_size, w.nested_block_size)
 
 

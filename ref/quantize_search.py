@@ -71,7 +71,7 @@ class Problem:
         b = jnp.where(determinant > 1e-5 * uu * vv, jnp.maximum((uv * ux - uu * vx) / determinant, 0), 0)
         return _ratio(ux + b * uv, uu), b
 
-    def _sum(self, terms: Array, axes: tuple[int, ...]) -> Array:
+    def _sum(self, terms: Array | int, axes: tuple[int, ...]) -> Array:
         return (self.importance * terms).sum(axes, keepdims=True)
 
 

@@ -24,13 +24,14 @@ FORM = "(format number, block size, nested block size, *shape)"
 
 
 def cases(draw: Draw) -> Arguments:
-    dtype, special_blocks, nested = draw.in_turn(*FLOAT_DTYPES), draw.in_turn(True, True, False), draw.in_turn(0, 1, 0)
+    dtype: Any = draw.in_turn(*FLOAT_DTYPES)
+    special_blocks, nested = draw.in_turn(True, True, False), draw.in_turn(False, True, False)
     *outer, k = draw.in_turn(MATRIX, MATRIX, draw.one_of(*OTHER_SHAPES))
     shape = SEARCHED_SHAPE if draw.format in SEARCHED_FORMATS else (*outer, whole_blocks(draw.format, k))
     options: Arguments = {}
     if draw.format in TABLE_FORMATS:
         block_size = draw.one_of(32, 64, draw.one_of(*TABLE_BLOCK_SIZES))
-        options = {"block_size": block_size, "nested": bool(nested)}
+        options = {"block_size": block_size, "nested": nested}
         if draw.chance(0.3):  # unsorted, and with repeated entries
             entries = len(TABLE_FORMATS[draw.format].code)
             options["code"] = draw.floats([entries], np.float32, texture=draw.one_of("normal", "ties"), scale=0.5)
