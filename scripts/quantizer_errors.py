@@ -48,7 +48,7 @@ def main() -> None:
         if library and isinstance(format, BlockFormat):
             importances = (None, np.ones(x.shape[1], np.float32))
             theirs = [percent_error(x, quantize_with_ggml(library, x, format, each)) for each in importances]
-        print(f"| `{name}` | {8 * w.nbytes / x.size:.3g} | {percent_error(x, w)} | {' | '.join(theirs)} |", flush=True)
+        print(f"| `{name}` | {8 * w.nbytes / x.size:.5g} | {percent_error(x, w)} | {' | '.join(theirs)} |", flush=True)
 
 
 if __name__ == "__main__":

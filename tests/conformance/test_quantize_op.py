@@ -1,0 +1,40 @@
+"""The suite's rules for `quantize` catch quantisers that are slightly wrong."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from lowbit import ref
+from lowbit.conformance.backends import load_backend
+from lowbit.conformance.case import Case
+from lowbit.conformance.runner import check
+
+X = np.random.default_rng(0).standard_normal((64, 512), np.float32)
+X[0, 0] = np.nan
+
+FAULTS = {
+    "hides a NaN": jnp.nan_to_num,
+    "drops a column": lambda x: x.at[:, -1].set(0),
+    "rounds to bfloat16 first": lambda x: x.astype(jnp.bfloat16).astype(jnp.float32),
+}
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "faults"),
+    [
+        ("q8_0", {}, FAULTS),
+        ("nf4", {"nested": True}, FAULTS),
+        ("q6_k", {}, ["hides a NaN", "drops a column"]),  # a search is held to a bound, not to its bits
+    ],
+)
+def test_the_reference_passes_and_each_fault_fails(format, options, faults):
+    def with_fault(spoil):
+        module = SimpleNamespace(quantize=lambda x, **arguments: ref.quantize(spoil(x), **arguments))
+        return replace(load_backend("ref"), module=module)
+
+    case = Case("quantize", format, "a NaN in normal values", {"x": X, "format": format, **options})
+    outcomes = check(case, [load_backend("ref"), *(with_fault(FAULTS[name]) for name in faults)])
+    assert [outcome.status for outcome in outcomes] == ["passed"] + ["failed"] * len(faults)
