@@ -279,7 +279,7 @@ def _number(op: str, name: str, value: Any, least: float = -math.inf) -> None:
     if not math.isfinite(value) or value < least:
         limit = f" and at least {least}" if math.isfinite(least) else ""
         raise ValueError(f"{op}: {name} is {value}, but must be finite{limit}.")
-    if abs(value) > MAX_NUMBER:
+    if abs(float(value)) > MAX_NUMBER:
         raise ValueError(f"{op}: {name} is {value}, but its magnitude must be at most {MAX_NUMBER}.")
 
 

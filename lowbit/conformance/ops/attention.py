@@ -10,7 +10,8 @@ from lowbit.conformance.draw import Draw
 from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.ops.attention_bounds import expect_partial, key_ranges, keys_seen
 
-FLOAT32, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
+FLOAT32: np.dtype = np.dtype(np.float32)
+FLOAT16: np.dtype = np.dtype(np.float16)
 
 
 class Shape(NamedTuple):
@@ -60,7 +61,7 @@ EMPTY_SHAPES = (
     Shape(1, 3, 4, 2, 1, 8, 0),
 )
 # A shape, with the dtypes of q and of the cache that it may take.
-REGIMES = (
+REGIMES: tuple[tuple[Shape, list[tuple[np.dtype, np.dtype]]], ...] = (
     *((shape, [(BFLOAT16, BFLOAT16), (FLOAT16, FLOAT16)]) for shape in HALF_PRECISION_SHAPES),
     *((shape, [(FLOAT32, BFLOAT16), (FLOAT32, FLOAT16), (BFLOAT16, FLOAT16)]) for shape in HALF_CACHE_SHAPES),
     *((shape, [(FLOAT32, FLOAT32), (FLOAT32, FLOAT32), (FLOAT16, FLOAT32)]) for shape in FLOAT32_CACHE_SHAPES),

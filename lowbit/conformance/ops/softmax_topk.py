@@ -9,7 +9,7 @@ from lowbit.conformance.roundings import DIVISION_ERROR, EXPONENT_ERROR, FUNCTIO
 from lowbit.ref.softmax_topk import formula
 
 # The shape of the logits, and k. From 512 rows on, a Triton program takes several rows.
-SHAPES = (
+SHAPES: tuple[tuple[tuple[int, ...], int], ...] = (
     ((128,), 8),
     ((513, 8), 2),
     ((2, 257, 17), 3),
@@ -24,7 +24,8 @@ SHAPES = (
 
 
 def cases(draw: Draw) -> Arguments:
-    (shape, k), dtype = draw.in_turn(*SHAPES), draw.in_turn(*FLOAT_DTYPES)
+    shape, k = draw.in_turn(*SHAPES)
+    dtype: np.dtype = draw.in_turn(*FLOAT_DTYPES)
     ties, renormalize = draw.in_turn("last", "first"), draw.in_turn(True, False)
     logits = draw.floats(shape, dtype, scale=draw.one_of(1, 1, 8))
     rows = logits.reshape(-1, shape[-1])
