@@ -59,7 +59,7 @@ def _sort(
 ) -> None:
     """Program `g` lists the slots of expert `g`, and the last program those of no expert.
 
-    A group that has `before` slots ahead of it starts at tile `before // TOKENS + g`, which leaves room for its padding.
+    A group that has `before` slots ahead of it starts at tile `before // TOKENS + g`, which leaves room for padding.
     """
     group = tl.program_id(0)
     earlier = tl.zeros((BLOCK,), tl.int32)

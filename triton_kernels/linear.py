@@ -7,7 +7,6 @@ import torch
 from lowbit import checks
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device, writable
-from lowbit.triton_kernels.formats import has_small_codes
 from lowbit.triton_kernels.launch import DEVICE_KINDS
 from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tiled
 from lowbit.triton_kernels.matmul.operands import output
@@ -49,7 +48,7 @@ def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y:
         slabs.multiply(x, w, bias, y)
     elif is_float32:
         cuda_cores.multiply(x, w, output(y, bias), cuda_cores.MOST_TOKENS)
-    elif m <= few_rows.MOST_TOKENS and has_small_codes(w.format):
+    elif few_rows.suits(w.format, m):
         few_rows.multiply(x, w, output(y, bias))
     else:
         tiled.multiply(x, w, output(y, bias), tiled.tile_tokens(m))

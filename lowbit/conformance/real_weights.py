@@ -15,7 +15,6 @@ from lowbit.formats import BLOCK_FORMATS
 from lowbit.io import load_gguf
 from lowbit.tensor import QuantizedTensor
 
-
 BATCHES = (1, 3, 16, 64, 140)  # rows of x, one for each kind of kernel
 SAMPLED_ROWS = 16
 SAMPLED_LINEAR_CASES = 10

@@ -17,7 +17,10 @@ from lowbit.triton_kernels.formats.blocks import Blocks, read_blocks
 
 @dataclass(frozen=True)
 class BlockDecoder:
-    """`zero` is the code of a weight of 0, or None where the decoder gives float codes. See `Run` and `paired_column`."""
+    """`zero` is the code of a weight of 0, or None where the decoder gives float codes.
+
+    `partner` is the distance between the two runs of 16 weights that share the most bytes.
+    """
 
     decode: Any
     zero: int | None
@@ -46,9 +49,11 @@ class Decoder:
 
     With `overhang` a kernel's tiles reach past the end of a row. Places there read the row's last weights again, and
     the kernel must multiply them by zero or leave them out.
+
+    With `unstaged` the loads are hidden from Triton, whose pipeliner would pass them through shared memory.
     """
 
-    def __init__(self, name: str, overhang: bool, singly: bool) -> None:
+    def __init__(self, name: str, overhang: bool, singly: bool, unstaged: bool) -> None:
         format = FORMATS[name]
         if isinstance(format, BlockFormat):
             row = BLOCK_DECODERS[name]
@@ -66,9 +71,9 @@ class Decoder:
         else:
             self.read = read_tables_singly if singly else read_tables
             constants = {"bits": format.bits, "small_codes": False, "partner": 16}
-        constants |= {"has_minimum": "m" in constants, "overhang": overhang}
+        constants |= {"has_minimum": "m" in constants, "overhang": overhang, "unstaged": unstaged}
         vars(self).update({key: tl.constexpr(value) for key, value in constants.items()})
-        self._name = name + "_overhang" * overhang + "_singly" * singly
+        self._name = name + "_overhang" * overhang + "_singly" * singly + "_unstaged" * unstaged
 
     @property
     def cache_key(self) -> str:
@@ -79,13 +84,9 @@ class Decoder:
         return self._name
 
 
-def decoder(format: str, k: int, tile: int) -> Decoder:
+def decoder(format: str, k: int, tile: int, *, unstaged: bool = False) -> Decoder:
     """For a kernel that covers rows of `k` weights in steps of `tile`, a multiple of SPAN."""
-    return _decoder(format, k % tile != 0, k % 16 != 0)
-
-
-def has_small_codes(format: str) -> bool:
-    return format in BLOCK_DECODERS and BLOCK_DECODERS[format].zero is not None
+    return _decoder(format, k % tile != 0, k % 16 != 0, unstaged)
 
 
 def packed(w: QuantizedTensor, k: int) -> Blocks | Tables:
@@ -93,7 +94,13 @@ def packed(w: QuantizedTensor, k: int) -> Blocks | Tables:
     arrays = w.arrays
     if w.format in BLOCK_DECODERS:
         return Blocks(k, _as_words(arrays["data"]))
-    plain = k, _as_words(arrays["data"]), arrays["code"].contiguous(), _as_words(arrays["absmax"]), _log2(w.block_size)
+    plain = (
+        k,
+        _as_words(arrays["data"]),
+        arrays["code"].contiguous(),
+        arrays["absmax"].contiguous(),
+        _log2(w.block_size),
+    )
     if w.nested_block_size is None:
         return Tables(*plain)
     code, absmax = arrays["nested_code"].contiguous(), arrays["nested_absmax"].contiguous()

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.formats.blocks import bytes_at, load_words
 from lowbit.triton_kernels.formats.conversions import fields, gather, look_up, rounded_product
-from lowbit.triton_kernels.formats.registers import interleave
+from lowbit.triton_kernels.formats.registers import bytes_at, interleave, load_words
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run
 
 
@@ -38,20 +37,18 @@ def read_tables(w: Tables, at: Place, F: tl.constexpr) -> Run:
 
     BYTES: tl.constexpr = at.LENGTH * F.bits // 8
     if BYTES < 4:
-        packed = bytes_at(w.data, first >> 1)
+        packed = bytes_at(w.data, first >> 1, F)
     else:
-        packed = load_words(w.data, first >> (2 if at.LENGTH == 4 else 3 if at.LENGTH == 8 else 4), BYTES // 4, 4)
+        packed = load_words(
+            w.data + (first >> (2 if at.LENGTH == 4 else 3 if at.LENGTH == 8 else 4)) * BYTES, BYTES // 4, BYTES, F
+        )
     if F.bits == 8:
         values = gather(w.code, fields(packed, 8) & 255)
     else:
         pairs = interleave(packed, packed >> 8) if BYTES < 4 else fields(packed, 8)
         values = look_up(gather, w.code, interleave(pairs >> 4, pairs))  # the high nibble comes first
 
-    if w.nested_code is None:
-        scale = tl.load(w.absmax + block)
-    else:
-        scale = _nested_scale(w, bytes_at(w.absmax, block) & 255, tl.load(w.nested_absmax + (block >> w.nested_shift)))
-    return Run(values, scale, 0.0)
+    return Run(values, _scale(w, block), 0.0)
 
 
 @triton.jit
@@ -63,12 +60,14 @@ def read_tables_singly(w: Tables, at: Place, F: tl.constexpr) -> Run:
         code = gather(w.data, index)
     else:
         code = gather(w.data, index >> 1) >> (~index & 1).to(tl.int32) * 4 & 15
-    scale = gather(w.absmax, index >> w.block_shift)
-    if w.nested_code is not None:
-        scale = _nested_scale(w, scale, gather(w.nested_absmax, index >> w.block_shift >> w.nested_shift))
-    return Run(gather(w.code, code) * scale, 1.0, 0.0)
+    return Run(gather(w.code, code) * _scale(w, index >> w.block_shift), 1.0, 0.0)
 
 
 @triton.jit
-def _nested_scale(w: Tables, code: tl.tensor, second_level: tl.tensor) -> tl.tensor:
-    return rounded_product(gather(w.nested_code, code), second_level) + gather(w.offset, 0)
+def _scale(w: Tables, block: tl.tensor) -> tl.tensor:
+    absmax = gather(w.absmax, block)
+    if w.nested_code is None:
+        return absmax
+    else:
+        second_level = gather(w.nested_absmax, block >> w.nested_shift)
+        return rounded_product(gather(w.nested_code, absmax), second_level) + gather(w.offset, 0)

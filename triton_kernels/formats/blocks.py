@@ -1,11 +1,11 @@
-"""Reads the fields of GGML blocks. Every load is of aligned 32-bit words, which Triton can vectorise and prefetch."""
+"""Reads the fields of GGML blocks. Every load is of aligned 32-bit words, however the blocks lie."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.formats.registers import concatenate, load_run
+from lowbit.triton_kernels.formats.registers import bytes_at, concatenate, load_words
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run
 
 
@@ -24,7 +24,7 @@ class Block(NamedTuple):
     column: tl.tensor
     STEP: tl.constexpr
     LENGTH: tl.constexpr
-    ALIGNMENT: tl.constexpr
+    F: tl.constexpr
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def read_blocks(w: Blocks, at: Place, F: tl.constexpr) -> Run:
     else:  # in this form the compiler sees how a block is aligned
         per_row = w.k // SPAN * PER_SPAN
     start = (at.row * per_row + block) * F.block_bytes
-    return F.decode(Block(w.data, start, at.column % F.block_size, at.STEP % F.block_size, at.LENGTH, F.alignment), F)
+    return F.decode(Block(w.data, start, at.column % F.block_size, at.STEP % F.block_size, at.LENGTH, F), F)
 
 
 @triton.jit
@@ -65,12 +65,18 @@ def sub_block_field(
     PER_BYTE: tl.constexpr = 8 // WIDTH
     index = block.column // SUB_BLOCK + block.STEP // SUB_BLOCK
     byte = index // (GROUP * PER_BYTE) * GROUP + index % GROUP
-    return bytes_at(block.data, block.start + FIELD + byte) >> index // GROUP % PER_BYTE * WIDTH & (1 << WIDTH) - 1
+    return field(block, FIELD + byte) >> index // GROUP % PER_BYTE * WIDTH & (1 << WIDTH) - 1
+
+
+@triton.jit
+def field(block: Block, offset: tl.tensor) -> tl.tensor:
+    """A word whose lowest bits are the block's one-byte or two-byte field at `offset`."""
+    return bytes_at(block.data, block.start + offset, block.F)
 
 
 @triton.jit
 def half(block: Block, FIELD: tl.constexpr) -> tl.tensor:
-    return widen_half(bytes_at(block.data, block.start + FIELD))
+    return widen_half(field(block, FIELD))
 
 
 @triton.jit
@@ -80,41 +86,28 @@ def widen_half(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def bytes_at(data: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """The aligned word that holds a byte, shifted so that this byte is its lowest."""
-    return load_words(data, offset >> 2, 1, 1) >> (offset & 3).to(tl.int32) * 8
-
-
-@triton.jit
 def words(block: Block, FIELD: tl.constexpr, COUNT: tl.constexpr, index: tl.tensor = 0) -> tl.tensor:
     """The `index`th COUNT words from byte FIELD of the block."""
-    ALIGNMENT: tl.constexpr = (block.ALIGNMENT | FIELD) & -(block.ALIGNMENT | FIELD)
+    ALIGNMENT: tl.constexpr = (block.F.alignment | FIELD) & -(block.F.alignment | FIELD)
     if ALIGNMENT >= 4:
-        pointer = block.data + block.start + index * (4 * COUNT) + FIELD
-        return load_run(pointer.to(tl.pointer_type(tl.int32)), COUNT, ALIGNMENT // 4, None, True)
+        return load_words(block.data + block.start + index * (4 * COUNT) + FIELD, COUNT, ALIGNMENT, block.F)
     else:
         start = block.start + FIELD % 4
-        skew = (start & 3).to(tl.int32)
-        return _realigned(block.data, (start >> 2) + index * COUNT, skew, FIELD // 4, COUNT, FIELD // 4 + COUNT)
-
-
-@triton.jit
-def load_words(data: tl.tensor, index: tl.tensor, COUNT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
-    """The `index`th COUNT words of `data`."""
-    return load_run((data + index * (4 * COUNT)).to(tl.pointer_type(tl.int32)), COUNT, VECTOR)
+        aligned = block.data + ((start >> 2) + index * COUNT) * 4
+        return _realigned(aligned, (start & 3).to(tl.int32), FIELD // 4, COUNT, FIELD // 4 + COUNT, block.F)
 
 
 @triton.jit
 def _realigned(
-    data: tl.tensor, word: tl.tensor, skew: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, END: tl.constexpr
+    aligned: tl.tensor, skew: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, END: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
-    """COUNT words that start `skew` bytes after word `word + FIRST`, each cut out of two aligned ones."""
+    """COUNT words that start `skew` bytes into word FIRST after `aligned`, each cut out of two aligned ones."""
     if COUNT > 1:
-        first = _realigned(data, word, skew, FIRST, COUNT // 2, END)
-        return concatenate(first, _realigned(data, word, skew, FIRST + COUNT // 2, COUNT // 2, END))
+        first = _realigned(aligned, skew, FIRST, COUNT // 2, END, F)
+        return concatenate(first, _realigned(aligned, skew, FIRST + COUNT // 2, COUNT // 2, END, F))
     else:
-        following = word + (FIRST + 1)
+        following = aligned + 4 * (FIRST + 1)
         if FIRST + 1 == END:  # with no skew this word is not needed, and may lie past the tensor's end
-            following -= (skew == 0).to(tl.int32)
-        low = load_words(data, word + FIRST, 1, 1).to(tl.uint32, bitcast=True).to(tl.int64)
-        return ((load_words(data, following, 1, 1).to(tl.int64) << 32 | low) >> 8 * skew).to(tl.int32)
+            following -= (skew == 0).to(tl.int32) * 4
+        low = load_words(aligned + 4 * FIRST, 1, 4, F).to(tl.uint32, bitcast=True).to(tl.int64)
+        return ((load_words(following, 1, 4, F).to(tl.int64) << 32 | low) >> 8 * skew).to(tl.int32)

@@ -1,6 +1,5 @@
 """From codes to floats, without the hardware's slow integer conversion."""
 
-
 import triton
 import triton.language as tl
 
@@ -42,7 +41,12 @@ def _bytes_under(words: tl.tensor, TOP: tl.constexpr, DTYPE: tl.constexpr) -> tl
 def byte_of(word: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     """One unsigned byte as float32. In this form it is a single instruction."""
     return tl.inline_asm_elementwise(
-        f"{{.reg .b32 byte; bfe.u32 byte, $1, {8 * BYTE}, 8; cvt.rn.f32.u8 $0, byte;}}", "=f,r", [word], tl.float32, True, 1
+        f"{{.reg .b32 byte; bfe.u32 byte, $1, {8 * BYTE}, 8; cvt.rn.f32.u8 $0, byte;}}",
+        "=f,r",
+        [word],
+        tl.float32,
+        True,
+        1,
     )
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from lowbit import code_tables
-from lowbit.triton_kernels.formats.blocks import Block, bytes_at, codes, half, sub_block_field, widen_half, words
+from lowbit.triton_kernels.formats.blocks import Block, codes, field, half, sub_block_field, widen_half, words
 from lowbit.triton_kernels.formats.conversions import byte_of, fields, look_up, signed_bytes
 from lowbit.triton_kernels.formats.registers import split4
 from lowbit.triton_kernels.formats.runs import Run
@@ -86,7 +86,7 @@ def decode_iq4_xs(block: Block, F: tl.constexpr) -> Run:
 
 @triton.jit
 def decode_mxfp4(block: Block, F: tl.constexpr) -> Run:
-    e = bytes_at(block.data, block.start + F.e) & 255
+    e = field(block, F.e) & 255
     # The scale is 2^(e − 128). Its two smallest values are subnormal.
     scale = tl.where(e < 2, 1 << 21 << (e & 1), e - 1 << 23).to(tl.float32, bitcast=True)
     return Run(_table_values(block, F, MXFP4), scale, 0.0)

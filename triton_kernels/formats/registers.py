@@ -7,6 +7,8 @@ the loads here are never wider than one instruction, and longer runs are joined 
 import triton
 import triton.language as tl
 
+from lowbit.triton_kernels.interpreter import twin_of
+
 
 @triton.jit
 def concatenate(first: tl.tensor, second: tl.tensor) -> tl.tensor:
@@ -32,18 +34,53 @@ def split4(four: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
 
 @triton.jit
-def load_run(
-    pointer: tl.tensor, COUNT: tl.constexpr, VECTOR: tl.constexpr, mask: tl.tensor = None, ONCE: tl.constexpr = False
-) -> tl.tensor:
-    """COUNT consecutive elements from each pointer, VECTOR to an instruction. Masked runs are zeros.
-
-    With ONCE, the data is the first to leave the cache.
-    """
-    EVICT: tl.constexpr = "evict_first" if ONCE else ""
+def load_run(pointer: tl.tensor, COUNT: tl.constexpr, VECTOR: tl.constexpr, mask: tl.tensor) -> tl.tensor:
+    """COUNT consecutive elements from each pointer, VECTOR to an instruction. Masked runs are zeros."""
     if COUNT > VECTOR:
-        first = load_run(pointer, COUNT // 2, VECTOR, mask, ONCE)
-        return concatenate(first, load_run(pointer + COUNT // 2, COUNT // 2, VECTOR, mask, ONCE))
-    elif mask is None:
-        return tl.load(pointer + tl.arange(0, COUNT)[None, None, :], eviction_policy=EVICT)
+        first = load_run(pointer, COUNT // 2, VECTOR, mask)
+        return concatenate(first, load_run(pointer + COUNT // 2, COUNT // 2, VECTOR, mask))
     else:
-        return tl.load(pointer + tl.arange(0, COUNT)[None, None, :], mask, 0, eviction_policy=EVICT)
+        return tl.load(pointer + tl.arange(0, COUNT)[None, None, :], mask, 0)
+
+
+@triton.jit
+def load_words(address: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+    """COUNT int32 words of packed weights from each address, which is a multiple of ALIGNMENT bytes."""
+    if 4 * COUNT > ALIGNMENT:
+        first = load_words(address, COUNT // 2, ALIGNMENT, F)
+        return concatenate(first, load_words(address + 2 * COUNT, COUNT // 2, ALIGNMENT, F))
+    elif F.unstaged:
+        return _unstaged_load(address, COUNT)
+    else:
+        return _plain_load(address, COUNT)
+
+
+@triton.jit
+def _unstaged_load(address: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    LOAD: tl.constexpr = "ld.global.L2::256B"
+    if COUNT == 4:
+        a, b, c, d = tl.inline_asm_elementwise(
+            f"{LOAD}.v4.b32 {{$0, $1, $2, $3}}, [$4];", "=r,=r,=r,=r,l", [address],
+            (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=True, pack=1,
+        )  # fmt: skip
+        return interleave4(a, b, c, d)
+    elif COUNT == 2:
+        a, b = tl.inline_asm_elementwise(
+            f"{LOAD}.v2.b32 {{$0, $1}}, [$2];", "=r,=r,l", [address], (tl.int32, tl.int32), is_pure=True, pack=1
+        )
+        return interleave(a, b)
+    else:
+        return tl.inline_asm_elementwise(f"{LOAD}.b32 $0, [$1];", "=r,l", [address], tl.int32, is_pure=True, pack=1)
+
+
+@twin_of(_unstaged_load)
+@triton.jit
+def _plain_load(address: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    words = address.to(tl.pointer_type(tl.int32)) + tl.arange(0, COUNT)[None, None, :]
+    return tl.load(words, eviction_policy="evict_first" if COUNT > 1 else "")
+
+
+@triton.jit
+def bytes_at(data: tl.tensor, offset: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The aligned word that holds a byte, shifted so that this byte is its lowest."""
+    return load_words(data + (offset >> 2) * 4, 1, 4, F) >> (offset & 3).to(tl.int32) * 8

@@ -47,5 +47,5 @@ def decode(w: tl.tuple, at: Place, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def paired_column(pair: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Where a span's `pair`th pair of 16-weight runs starts. The second run, `F.partner` on, shares the first's bytes."""
+    """Where a span's `pair`th pair of 16-weight runs starts. Its second run is `F.partner` further on."""
     return 16 * pair // F.partner * 2 * F.partner + 16 * pair % F.partner

@@ -1,6 +1,5 @@
 """One row of x, or a few in float32, on the CUDA cores. No weight is rounded."""
 
-
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +12,7 @@ from lowbit.triton_kernels.formats.runs import SPAN, Place, Run, paired_column
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.launch import cdiv, launch
 from lowbit.triton_kernels.matmul.operands import (
+    NO_ROUTING,
     SHRINK,
     SHRUNK_TOP,
     Output,
@@ -26,18 +26,17 @@ from lowbit.triton_kernels.matmul.operands import (
 )
 
 MOST_TOKENS = 4
-TUNE = {"rows": 4, "threads": 64}
+ROWS = 4
 
 
-def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing | None = None) -> None:
+def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
     """A program takes `tokens` tokens, 1 or MOST_TOKENS."""
-    m, (n, k), x = len(out.y), w.shape[-2:], aligned_rows(x)
-    rows, threads = TUNE["rows"], TUNE["threads"] if k > 1024 else 32
-    token_tiles = tile_count(m, tokens, routing)
+    m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(x)
+    threads, token_tiles = 64 if k > 1024 else 32, tile_count(m, tokens, routing)
     launch(
-        _multiply, (cdiv(n, rows) * token_tiles,), x.device, x, packed(w, k), out, routing, x.stride(0), m, n, token_tiles,
-        F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=rows, THREADS=threads, num_warps=threads // 32,
-        maxnreg=TUNE.get("maxnreg"),
+        _multiply, (cdiv(n, ROWS) * token_tiles,), x.device,
+        x, packed(w, k), out, routing, x.stride(0), m, n, token_tiles,
+        F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=ROWS, THREADS=threads, num_warps=threads // 32,
     )  # fmt: skip
 
 
@@ -46,7 +45,7 @@ def _multiply(
     x: tl.tensor,
     w: tl.tuple,
     out: Output,
-    routing: "Routing | None",
+    routing: Routing,
     x_stride: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -58,6 +57,7 @@ def _multiply(
     PDL: tl.constexpr,
 ) -> None:
     """A program takes ROWS rows of w. Its threads share out k, eight to a span, and each decodes two runs of 16."""
+    PER_LOAD: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     wait_for_previous_kernel(PDL)
     first_row, position = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
     matrix, k = matrix_for(position, m, n, w.k, routing)
@@ -72,7 +72,7 @@ def _multiply(
         for STEP in tl.static_range(0, 2 * F.partner, F.partner):
             run = F.read(w, Place(row, span, column, STEP, 16), F)
             start = (span * (SPAN // 16) + column // 16) * 16 + STEP
-            inputs = load_run(x + start, 16, 128 // x.dtype.element_ty.primitive_bitwidth, start < k if F.overhang else None)
+            inputs = load_run(x + start, 16, PER_LOAD, start < k if F.overhang else True)
             total += _shrunk_dot(run, inputs.to(tl.float32), F)
 
     token = token_at(position + tl.arange(0, TOKENS)[None, :], m, routing)

@@ -1,12 +1,16 @@
-"""Up to 8 rows of 16-bit x against integer codes, on the tensor cores.
+"""Up to 16 rows of 16-bit x against integer codes, on the tensor cores.
 
 The codes themselves are the `mma` operand and the scales multiply its result, so no weight is rounded. A program takes
 16 rows of w and its warps share out k, with no shared memory and no barrier in the loop.
 
-In an `mma`, lanes work in quads: quad `g` of a warp holds rows `g` and `g + 8` of w, and token `g` of x. The order of k
-within a product is free, so each lane supplies the run that it loaded, and the reshapes here only rename registers.
-"""
+In an `mma`, lanes work in quads. Quad `g` of a warp holds rows `g` and `g + 8` of w and column `g` of the other
+operand, and its lane `t` receives columns `2t` and `2t + 1` of the result. The order of k within a product is free, so
+each lane supplies the run that it loaded, and the reshapes here only rename registers.
 
+A column of the result must sum over one sub-block. With runs of 8 a quad covers exactly one, and a column is a token.
+Runs of 16 load faster, but a quad then covers several sub-blocks. Up to 4 tokens there are columns to spare, so each
+sub-block gets its own: a column holds x for the lanes of one sub-block, and zeros for the others.
+"""
 
 import torch
 import triton
@@ -15,23 +19,37 @@ import triton.language as tl
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.conversions import bytes_under
-from lowbit.triton_kernels.formats.registers import load_run
-from lowbit.triton_kernels.formats.runs import SPAN, Place
+from lowbit.triton_kernels.formats.registers import concatenate, load_run
+from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import cdiv, launch
-from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store, token_at
+from lowbit.triton_kernels.launch import card, cdiv, launch
+from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
 
-MOST_TOKENS = 8
-TUNE = {"maxnreg": 128}
+MOST_TOKENS_WITH_LONG_RUNS, MOST_TOKENS = 4, 16
+
+
+def suits(format: str, m: int) -> bool:
+    F = decoder(format, 0, 256)
+    # Short runs of a format with smaller blocks take so many loads that the tiled kernel is quicker.
+    return F.small_codes.value and m <= (MOST_TOKENS if F.alignment.value == 16 else MOST_TOKENS_WITH_LONG_RUNS)
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
-    (n, k), x = w.shape, aligned_rows(x)
-    warps = TUNE.get("warps") or (8 if n <= 8192 and k >= 2048 else 4)
+    (n, k), x, F = w.shape, aligned_rows(x), decoder(w.format, 0, 256)
+    m, tiles = x.shape[0], cdiv(n, 16)
+    if m <= MOST_TOKENS_WITH_LONG_RUNS:
+        length, groups = 16, 2 if F.sub_block_size.value == 32 and F.partner.value >= 32 else 4
+    else:
+        length, groups = 8, 1
+    columns = 8 if m * groups <= 8 else 16
+    # Twice the warps pay while all programs still fit on the card at once.
+    warps = 8 if columns == 8 and k >= 2048 and tiles <= 2 * card(x.device).processors else 4
+    # Triton may spread single-word loads over the wrong lanes, which it cannot do to loads that it does not see.
+    F = decoder(w.format, k, 256 * warps, unstaged=F.alignment.value < 16)
     launch(
-        _multiply, (cdiv(n, 16),), x.device, x, packed(w, k), out, x.stride(0), len(x), n,
-        F=decoder(w.format, k, 256 * warps), WARPS=warps, num_warps=warps, num_stages=1,
-        maxnreg=TUNE["maxnreg"],  # left to itself, ptxas saves registers by delaying the loads
+        _multiply, (tiles,), x.device, x, packed(w, k), out, x.stride(0), m, n,
+        F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, num_warps=warps, num_stages=1,
+        maxnreg=128 if columns == 8 else 168,  # left to itself, ptxas saves registers by delaying the loads
     )  # fmt: skip
 
 
@@ -44,61 +62,75 @@ def _multiply(
     m: tl.tensor,
     n: tl.tensor,
     F: tl.constexpr,
+    LENGTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A quad's runs of LENGTH cover GROUPS sub-blocks, so every 8 of the COLUMNS serve 8 / GROUPS tokens."""
     DTYPE: tl.constexpr = x.dtype.element_ty
-    LENGTH: tl.constexpr = F.sub_block_size // 4  # a quad covers one sub-block
     # A code q enters the product as (BIAS + q) * UNIT.
-    TOP: tl.constexpr = 0x64 if DTYPE == tl.float16 else SHRUNK_TOP
-    BIAS: tl.constexpr = 1024 if DTYPE == tl.float16 else 128
-    UNIT: tl.constexpr = 1.0 if DTYPE == tl.float16 else SHRINK
+    TOP: tl.constexpr = 0x64 if tl.float16 == DTYPE else SHRUNK_TOP
+    BIAS: tl.constexpr = 1024 if tl.float16 == DTYPE else 128
+    UNIT: tl.constexpr = 1.0 if tl.float16 == DTYPE else SHRINK
+    PER_GROUP: tl.constexpr = 8 // GROUPS
 
     wait_for_previous_kernel(PDL)
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
-    warp, quad, column = thread // 32, thread // 4 % 8, thread % 4 * LENGTH
+    warp, quad, lane = thread // 32, thread // 4 % 8, thread % 4
     first_row = tl.program_id(0) * 16
     row = tl.minimum(first_row + quad + 8 * tl.arange(0, 2)[None, :, None], n - 1).to(tl.int64)
-    x += tl.minimum(quad, m - 1).to(tl.int64) * x_stride + column
+    column = paired_column(lane, F) // 16 * 16 if LENGTH == 16 else lane * 8
+    token = quad % PER_GROUP + PER_GROUP * tl.arange(0, COLUMNS // 8)[None, :, None]
+    x += tl.minimum(token, m - 1).to(tl.int64) * x_stride + column
+    own_group = quad // PER_GROUP == 2 * lane // PER_GROUP
     # The negated code of a zero weight. It poses as a load, since a constant would be rebuilt before every mma.
-    zero_codes = tl.load(w.data.to(tl.pointer_type(tl.int32)) + row + tl.arange(0, LENGTH // 4), n < 0, F.zero * 0x01010101)
-    minus_zero = _as_weight_operand(bytes_under(zero_codes, TOP | 0x80, DTYPE))
+    zeros = tl.load(w.data.to(tl.pointer_type(tl.int32)) + 4 * row + tl.arange(0, 2), n < 0, F.zero * 0x01010101)
+    zeros = concatenate(zeros, zeros) if LENGTH == 16 else zeros
+    minus_zero = _as_weight_operand(bytes_under(zeros, TOP | 0x80, DTYPE))
 
-    scaled, lowered = tl.zeros((WARPS, 16, 8), tl.float32), tl.zeros((WARPS, 16, 8), tl.float32)
+    scaled, lowered = tl.zeros((WARPS, 16, COLUMNS), tl.float32), tl.zeros((WARPS, 16, COLUMNS), tl.float32)
     for first_span in range(0, tl.cdiv(w.k, SPAN), WARPS):
         span = first_span + warp
-        for STEP in tl.static_range(0, SPAN, F.sub_block_size):
-            run = F.read(w, Place(row, span, column, STEP, LENGTH), F)
-            start = span * SPAN + STEP
-            inputs = _as_input_operand(load_run(x + start, LENGTH, LENGTH, start < w.k if F.overhang else None))
-            offset = tl.dot(minus_zero, inputs)  # −(BIAS + zero) · UNIT · Σ x
-            if F.has_minimum:
-                lowered += _per_row(run.minimum) * offset
-            scaled += _per_row(run.scale) * tl.dot(_as_weight_operand(bytes_under(run.codes, TOP, DTYPE)), inputs, offset)
+        for STEP in tl.static_range(0, SPAN, 16):
+            if (STEP % 128 == 0 or F.partner == STEP % 128) if LENGTH == 16 else STEP % 32 == 0:
+                run = F.read(w, Place(row, span, column, STEP, LENGTH), F)
+                wanted = own_group & (span * SPAN + STEP + column < w.k) if F.overhang else own_group
+                inputs = _as_input_operand(load_run(x + span * SPAN + STEP, LENGTH, 8, wanted))
+                offset = tl.dot(minus_zero, inputs)  # −(BIAS + zero) · UNIT · Σ x
+                codes = _as_weight_operand(bytes_under(run.codes, TOP, DTYPE))
+                scaled += _per_row(run.scale, COLUMNS) * tl.dot(codes, inputs, offset)
+                if F.has_minimum:
+                    lowered += _per_row(run.minimum, COLUMNS) * offset
 
-    token = token_at(tl.arange(0, 8)[None, :], m, None)
-    store(out, tl.sum(scaled + lowered * (1 / BIAS), 0) * (1 / UNIT), token, first_row + tl.arange(0, 16)[:, None], n)
+    total = tl.sum(scaled + lowered * (1 / BIAS), 0).reshape(16, COLUMNS // 8, GROUPS, PER_GROUP)
+    total = tl.sum(total, 2).reshape(16, COLUMNS // GROUPS) * (1 / UNIT)
+    token = tl.arange(0, COLUMNS // GROUPS)[None, :].to(tl.int64)
+    store(out, total, tl.where(token < m, token, -1), first_row + tl.arange(0, 16)[:, None], n)
 
 
 @triton.jit
 def _as_weight_operand(runs: tl.tensor) -> tl.tensor:
     """[threads, 2 rows, length] as [warps, 16 rows, k]. Another order of k would be right too, but costs moves."""
     WARPS: tl.constexpr = runs.shape[0] // 32
-    STEPS: tl.constexpr = runs.shape[2] // 4
-    # (warp, quad, lane, row, half, step, 2) becomes (warp, row, quad) by (step, lane, half, 2).
-    return runs.reshape(WARPS, 8, 4, 2, 2, STEPS, 2).permute(0, 3, 1, 5, 2, 4, 6).reshape(WARPS, 16, 16 * STEPS)
+    EIGHTS: tl.constexpr = runs.shape[2] // 8
+    # (warp, quad, lane, row, eight, a, b, c) becomes (warp, row, quad) by (eight, b, lane, a, c).
+    return runs.reshape(WARPS, 8, 4, 2, EIGHTS, 2, 2, 2).permute(0, 3, 1, 4, 6, 2, 5, 7).reshape(WARPS, 16, 32 * EIGHTS)
 
 
 @triton.jit
 def _as_input_operand(runs: tl.tensor) -> tl.tensor:
-    """[threads, 1, length] as [warps, k, 8 tokens], with k in the order of `_as_weight_operand`."""
+    """[threads, columns / 8, length] as [warps, k, columns], with k in the order of `_as_weight_operand`."""
     WARPS: tl.constexpr = runs.shape[0] // 32
-    STEPS: tl.constexpr = runs.shape[2] // 4
-    return runs.reshape(WARPS, 8, 4, 2, STEPS, 2).permute(0, 4, 2, 3, 5, 1).reshape(WARPS, 16 * STEPS, 8)
+    EIGHTS: tl.constexpr = runs.shape[2] // 8
+    by_lane = runs.reshape(WARPS, 8, 4, runs.shape[1], EIGHTS, 2, 2, 2)
+    return by_lane.permute(0, 4, 6, 2, 5, 7, 3, 1).reshape(WARPS, 32 * EIGHTS, 8 * runs.shape[1])
 
 
 @triton.jit
-def _per_row(values: tl.tensor) -> tl.tensor:
-    """[threads, 2 rows, 1] spread over the accumulator [warps, 16 rows, 8 tokens], of which a lane holds two tokens."""
+def _per_row(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """[threads, 2 rows, 1] spread over each lane's own part of the result [warps, 16 rows, columns]."""
     WARPS: tl.constexpr = values.shape[0] // 32
-    return values.broadcast_to(32 * WARPS, 2, 2).reshape(WARPS, 8, 4, 2, 2).permute(0, 3, 1, 2, 4).reshape(WARPS, 16, 8)
+    by_lane = values.broadcast_to(32 * WARPS, 2, COLUMNS // 4).reshape(WARPS, 8, 4, 2, COLUMNS // 8, 2)
+    return by_lane.permute(0, 3, 1, 4, 2, 5).reshape(WARPS, 16, COLUMNS)

@@ -25,10 +25,13 @@ class Routing(NamedTuple):
     `order` lists the slots by expert, padded with -1 so that a tile has one expert. Without it a tile is one slot.
     """
 
-    experts: tl.tensor
-    n_experts: int
-    slots_per_row: int
-    order: tl.tensor | None
+    experts: tl.tensor | None = None
+    n_experts: int | None = None
+    slots_per_row: int | None = None
+    order: tl.tensor | None = None
+
+
+NO_ROUTING = Routing()
 
 
 def output(y: torch.Tensor, bias: torch.Tensor | None) -> Output:
@@ -46,37 +49,37 @@ def aligned_rows(x: torch.Tensor) -> torch.Tensor:
     return padded
 
 
-def tile_count(m: int, tokens: int, routing: Routing | None) -> int:
-    if routing is None or routing.order is None:
+def tile_count(m: int, tokens: int, routing: Routing) -> int:
+    if routing.order is None:
         return -(-m // tokens)
     return len(routing.order) // tokens
 
 
 @triton.jit
-def token_at(position: tl.tensor, m: tl.tensor, routing: "Routing | None") -> tl.tensor:
+def token_at(position: tl.tensor, m: tl.tensor, routing: Routing) -> tl.tensor:
     """The token at a position among the tiles, as int64, or -1 where there is none."""
-    if routing is not None and routing.order is not None:
+    if routing.order is not None:
         return tl.load(routing.order + position).to(tl.int64)
     else:
-        return tl.where(position < m, position, -1).to(tl.int64)
+        return tl.cast(tl.where(position < m, position, -1), tl.int64)
 
 
 @triton.jit
-def row_of_x(token: tl.tensor, routing: "Routing | None") -> tl.tensor:
+def row_of_x(token: tl.tensor, routing: Routing) -> tl.tensor:
     """A row that is safe to read, even for a missing token."""
-    if routing is None:
+    if routing.experts is None:
         return tl.maximum(token, 0)
     else:
         return (tl.maximum(token, 0).to(tl.int32) // routing.slots_per_row).to(tl.int64)
 
 
 @triton.jit
-def matrix_for(position: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, routing: "Routing | None") -> tuple:
+def matrix_for(position: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, routing: Routing) -> tuple:
     """For the tile that starts at `position`: its matrix's first row in w, and how many columns to multiply.
 
     An absent expert has no columns, so nothing is read and the result is zero.
     """
-    if routing is None:
+    if routing.experts is None:
         return tl.zeros((), tl.int64), k
     else:
         slot = token_at(position, m, routing)

@@ -5,7 +5,8 @@ rows `g` and `g + 8`, and each of its four lanes decodes four runs of a span. Th
 kernel copies x into the same order. It also pads x, gathers an expert's tokens and clears the split's counters.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,22 +17,20 @@ from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.registers import concatenate
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode, paired_column
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import Card, card, cdiv, launch
-from lowbit.triton_kernels.matmul.operands import Output, Routing, matrix_for, row_of_x, store, tile_count, token_at
+from lowbit.triton_kernels.launch import card, cdiv, launch
+from lowbit.triton_kernels.matmul.operands import (
+    NO_ROUTING,
+    Output,
+    Routing,
+    matrix_for,
+    row_of_x,
+    store,
+    tile_count,
+    token_at,
+)
 
 MOST_PARTS = tl.constexpr(8)
-TUNE: dict[str, Any] = {}
-
-
-class Tiling(NamedTuple):
-    rows: int  # of w, for one program
-    stages: int
-    resident: int  # programs that fit on a processor together
-
-
-# By the tokens in a tile, on a card with an H100's shared memory.
-TILINGS = {16: Tiling(64, 3, 3), 32: Tiling(64, 3, 2), 64: Tiling(128, 3, 1)}
-SMALL_TILING = Tiling(64, 2, 1)
+ROWS = 64  # of w, for one program: the height of a `wgmma`
 
 
 class Split(NamedTuple):
@@ -45,19 +44,18 @@ def tile_tokens(m: int) -> int:
     return 16 if m <= 16 else 32 if m <= 32 else 64
 
 
-def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing | None = None) -> None:
+def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
     """A program takes `tokens` tokens, as `tile_tokens` gives."""
-    m, (n, k), device = len(out.y), w.shape[-2:], x.device
-    gpu, F, spans = card(device), decoder(w.format, k, 256), cdiv(k, 256)
-    tiling = TILINGS[tokens] if gpu.shared_memory >= 227 * 1024 else SMALL_TILING
-    token_tiles = tile_count(m, tokens, routing)
-    tiles = cdiv(n, tiling.rows) * token_tiles
-    parts = TUNE.get("parts") or _parts(tiles, spans, tiling, gpu)
+    m, (n, k), device = out.y.shape[0], w.shape[-2:], x.device
+    F, spans, token_tiles = decoder(w.format, k, 256, unstaged=True), cdiv(k, 256), tile_count(m, tokens, routing)
+    tiles = cdiv(n, ROWS) * token_tiles
+    # The weights are not prefetched, so it takes other programs on the processor to hide their latency.
+    registers, resident = (168, 3) if tokens == 64 else (128, 4)
+    parts = _parts(tiles, spans, resident, card(device).processors)
 
-    arranged = x.new_empty(token_tiles * spans * tokens * 256)
-    split = None
+    arranged, split = x.new_empty(token_tiles * spans * tokens * 256), None
     if parts > 1:
-        partial = x.new_empty(tiles * parts * tiling.rows * tokens, dtype=torch.float32)
+        partial = x.new_empty(tiles * parts * ROWS * tokens, dtype=torch.float32)
         split = Split(partial, x.new_empty(tiles, dtype=torch.int32))
     launch(
         _arrange, (token_tiles * spans * tokens // 4,), device, x, arranged, split, routing, *x.stride(), m, k, tiles,
@@ -65,16 +63,21 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, rout
     )  # fmt: skip
     launch(
         _multiply, (tiles * parts,), device, arranged, packed(w, k), out, split, routing, m, n, token_tiles, parts,
-        F=F, TOKENS=tokens, ROWS=tiling.rows, num_warps=tiling.rows // 16, num_stages=tiling.stages,
-        maxnreg=TUNE.get("maxnreg"),
+        F=F, TOKENS=tokens, ROWS=ROWS, num_warps=ROWS // 16, num_stages=2, maxnreg=registers,
     )  # fmt: skip
 
 
-def _parts(tiles: int, spans: int, tiling: Tiling, gpu: Card) -> int:
-    """Split k only to fill the card."""
-    places = tiling.resident * gpu.processors
-    parts = 2 if places < tiles < 1.5 * places else places // tiles
-    return max(1, min(parts, spans // 4, MOST_PARTS.value))
+@functools.lru_cache(maxsize=4096)
+def _parts(tiles: int, spans: int, resident: int, processors: int) -> int:
+    """Into how many parts to split k, by a model of the busiest processor's time that was fitted on an H100."""
+
+    def time(parts: int) -> float:
+        programs = cdiv(tiles * parts, processors)
+        # A round of programs waits for memory together, for as long as 2.5 of them compute.
+        per_span = programs + 2.5 * cdiv(programs, resident)
+        return per_span * (cdiv(spans, parts) + (0.4 + 0.2 * parts if parts > 1 else 0))
+
+    return min(range(1, min(max(1, spans // 2), MOST_PARTS.value) + 1), key=time)
 
 
 @triton.jit(do_not_specialize=["m", "k", "tiles"])
@@ -82,7 +85,7 @@ def _arrange(
     x: tl.tensor,
     arranged: tl.tensor,
     split: "Split | None",
-    routing: "Routing | None",
+    routing: Routing,
     token_stride: tl.tensor,
     column_stride: tl.tensor,
     m: tl.tensor,
@@ -115,7 +118,7 @@ def _multiply(
     w: tl.tuple,
     out: Output,
     split: "Split | None",
-    routing: "Routing | None",
+    routing: Routing,
     m: tl.tensor,
     n: tl.tensor,
     token_tiles: tl.tensor,
@@ -131,7 +134,7 @@ def _multiply(
     tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     first_row, token_tile = tile // token_tiles * ROWS, tile % token_tiles
     matrix, k = matrix_for(token_tile * TOKENS, m, n, w.k, routing)
-    # Every thread appears twice, once for each of its rows. On an axis of their own they would clash in shared memory.
+    # Every thread appears twice, once for each of its two rows.
     twice = tl.arange(0, 4 * ROWS)[:, None, None]
     thread, second = twice % (2 * ROWS), twice // (2 * ROWS)
     row = first_row + thread // 32 * 16 + thread // 4 % 8 + 8 * second
@@ -164,6 +167,8 @@ def _multiply(
 
 
 @triton.jit
-def _two_runs(w: tl.tuple, row: tl.tensor, span: tl.tensor, column: tl.tensor, STEP: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+def _two_runs(
+    w: tl.tuple, row: tl.tensor, span: tl.tensor, column: tl.tensor, STEP: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
     first = decode(w, Place(row, span, column, STEP, 16), F)
     return concatenate(first, decode(w, Place(row, span, column, STEP + F.partner, 16), F))
