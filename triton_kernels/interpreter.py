@@ -19,6 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from lowbit.arrays import BFLOAT16
+from lowbit.triton_kernels import interpreter_shortcuts
 
 # Interpreting patches triton.language for the whole process, so nothing may compile meanwhile.
 LANGUAGE_LOCK = threading.RLock()
@@ -79,6 +80,7 @@ def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
 def _interpreting(name: str, extents: list[tuple[int, int]]) -> Iterator[None]:
     scope = interpreter._patch_lang(type("Both", (), {"__globals__": {"tl": tl, "core": tl.core}}))
     try:
+        interpreter_shortcuts.install(scope)
         # Every jitted function becomes callable, Triton's own too, and also as a method: tl.sum(x) and x.sum().
         scope.set_attr(JITFunction, "__call__", lambda self, *args, **named: _as_python(self.fn)(*args, **named))
         scope.set_attr(

@@ -23,7 +23,7 @@ def random_weights(name: str, shape: tuple[int, ...], device: str = "cuda") -> Q
 
     if isinstance(format, BlockFormat):
         blocks = random_bytes(count // format.block_size, format.block_bytes)
-        for field in {"d", "m"}.intersection(format.layout.names or ()):
+        for field in [field for field in ("d", "m") if field in (format.layout.names or ())]:
             start = format.offset(field)
             blocks[:, start : start + 2] = scales(len(blocks), 1e-4).half()[:, None].view(torch.uint8)
         if name == "mxfp4":

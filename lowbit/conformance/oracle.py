@@ -7,6 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+# Most shapes are compiled for one call on small arrays, so compiling quickly matters more than running quickly.
+_QUICK_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
 
 def evaluate(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
     """Call a reference or its formula with 64-bit types enabled, and give NumPy arrays back.
@@ -25,4 +30,4 @@ def widen(array: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _jitted(function: Callable[..., Any], static_names: tuple[str, ...]) -> Callable[..., Any]:
-    return jax.jit(function, static_argnames=static_names)
+    return jax.jit(function, static_argnames=static_names, compiler_options=_QUICK_COMPILE)

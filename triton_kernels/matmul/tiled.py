@@ -58,8 +58,8 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, rout
         partial = x.new_empty(tiles * parts * ROWS * tokens, dtype=torch.float32)
         split = Split(partial, x.new_empty(tiles, dtype=torch.int32))
     launch(
-        _arrange, (token_tiles * spans * tokens // 4,), device, x, arranged, split, routing, *x.stride(), m, k, tiles,
-        F=F, TOKENS=tokens,
+        _arrange, (token_tiles * spans * tokens // 16,), device, x, arranged, split, routing, *x.stride(), m, k, tiles,
+        F=F, TOKENS=tokens, num_warps=16,
     )  # fmt: skip
     launch(
         _multiply, (tiles * parts,), device, arranged, packed(w, k), out, split, routing, m, n, token_tiles, parts,
@@ -95,14 +95,14 @@ def _arrange(
     TOKENS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes `arranged[token tile, span, token, SPAN]`, four tokens to a program."""
+    """Writes `arranged[token tile, span, token, SPAN]`, 16 tokens to a program."""
     wait_for_previous_kernel(PDL)
     if split is not None:
         for first in range(tl.program_id(0) * 128, tiles, tl.num_programs(0) * 128):
             tl.store(split.arrived + first + tl.arange(0, 128), 0, first + tl.arange(0, 128) < tiles)
 
-    line = tl.program_id(0).to(tl.int64) * 4 + tl.arange(0, 4)[:, None]
-    slab, spans = tl.program_id(0) // (TOKENS // 4), tl.cdiv(k, SPAN)
+    line = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)[:, None]
+    slab, spans = tl.program_id(0) // (TOKENS // 16), tl.cdiv(k, SPAN)
     token = token_at(slab // spans * TOKENS + line % TOKENS, m, routing)
     # The product takes two weights from each lane in turn.
     place = tl.arange(0, SPAN)[None, :]

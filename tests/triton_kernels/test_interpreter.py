@@ -1,0 +1,44 @@
+import inspect
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from lowbit.triton_kernels.launch import A100, compile_only, launch
+
+CPU = torch.device("cpu")
+
+
+@triton.jit
+def square(source, target, shift, COUNT: tl.constexpr):
+    x = tl.load(source + shift + tl.arange(0, COUNT)).to(tl.bfloat16)
+    tl.store(target + tl.arange(0, COUNT), x * x)
+
+
+def test_bfloat16_rounds_to_nearest_even_and_multiplies_as_torch_does():
+    x, y = torch.randn(256, generator=torch.Generator().manual_seed(0)), torch.empty(256)
+    launch(square, (1,), CPU, x, y, 0, COUNT=256)
+    assert torch.equal(y, (x.bfloat16() * x.bfloat16()).float())
+
+
+@pytest.mark.parametrize(("shift", "length", "access"), [(1, 16, "loads"), (-1, 16, "loads"), (0, 15, "stores")])
+def test_an_access_outside_the_tensors_is_an_error(shift, length, access):
+    buffer = torch.ones(64)
+    with pytest.raises(IndexError, match=f"square {access} outside its tensors"):
+        launch(square, (1,), CPU, buffer[8:24], buffer[32 : 32 + length], shift, COUNT=16)
+
+
+def test_triton_is_left_as_it_was_even_after_an_error():
+    def snapshot():
+        return [dict(inspect.getmembers(module, callable)) for module in (tl, tl.core)] + [dict(vars(tl.tensor))]
+
+    x, before = torch.ones(16), snapshot()
+    with pytest.raises(IndexError):
+        launch(square, (1,), CPU, x, x, 99, COUNT=16)
+    for old, new in zip(before, snapshot()):
+        assert all(new[name] == value for name, value in old.items())
+    with triton.knobs.compilation.scope(), compile_only(A100) as compiled:
+        triton.knobs.compilation.always_compile = True  # a hit in the disk cache would prove nothing
+        launch(square, (1,), CPU, x, x, 0, COUNT=16)
+    assert "sm_80" in compiled[0].asm["ptx"]

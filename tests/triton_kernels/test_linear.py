@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from lowbit import FORMATS
+from lowbit import triton_kernels as tk
+from lowbit.arrays import to_torch
+from lowbit.bench.weights import random_weights
+from lowbit.conformance.case import map_arrays
+from lowbit.conformance.runner import random_cases
+from lowbit.triton_kernels.launch import A100, H100, Card, compile_only
+from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tiled
+
+RTX_3090 = Card(86, 82, 99 * 1024)
+
+
+def compile_calls(card, w, *row_counts, dtype=torch.bfloat16):
+    with compile_only(card) as kernels:
+        for m in row_counts:
+            tk.linear(torch.empty(m, w.shape[1], dtype=dtype), w)
+    return kernels
+
+
+@pytest.mark.parametrize("card", [A100, H100, RTX_3090], ids=["sm_80", "sm_90", "sm_86"])
+def test_every_kernel_compiles_and_fits(card):
+    w = random_weights("q5_k", (64, 4096), "cpu")
+    kernels = compile_calls(card, w, *([64] if card == RTX_3090 else [1, 4, 32, 64]))
+    if card != RTX_3090:
+        with compile_only(card) as more:
+            tk.dequantize(w, rows=torch.zeros(2, dtype=torch.int64))
+            for tokens in (1, 9):
+                stack = random_weights("q4_k", (2, 8, 256), "cpu")
+                tk.expert_linear(torch.empty(tokens, 256), stack, torch.zeros(tokens, 2, dtype=torch.int32))
+        kernels += more
+    assert kernels
+    assert all(kernel.metadata.shared <= card.shared_memory for kernel in kernels)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_decoder_compiles_without_moving_data_between_threads(format):
+    with compile_only(A100) as kernels:
+        tk.dequantize(random_weights(format, (16, 4096), "cpu"), torch.float16)
+    assert [kernel.metadata.shared for kernel in kernels] == [0]
+
+
+def test_row_counts_share_a_handful_of_kernels():
+    kernels = compile_calls(H100, random_weights("q5_k", (64, 4096), "cpu"), *range(1, 129))
+    assert len({kernel.hash for kernel in kernels}) <= 9
+
+
+def test_the_default_cases_reach_every_kernel(monkeypatch):
+    reached = set()
+    for module in (cuda_cores, few_rows, tiled, slabs):
+        monkeypatch.setattr(module, "multiply", lambda *_, module=module: reached.add(module))
+    for recipe in random_cases(["linear"], ["q5_k", "q4_0"], 0, None):
+        tk.linear(**map_arrays(to_torch, recipe().arguments))
+    assert reached == {cuda_cores, few_rows, tiled, slabs}
+
+
+@pytest.mark.parametrize(("format", "k"), [("q5_k", 256), ("nf4", 24)])
+def test_several_slabs_give_the_same_as_one(monkeypatch, device, format, k):
+    w = random_weights(format, (1100, k), device)
+    x, bias = torch.eye(k, device=device).repeat(6, 1)[:130], torch.arange(1100.0, device=device)
+    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 400 * k)
+    assert torch.equal(tk.linear(x, w, bias), tk.dequantize(w).T.repeat(6, 1)[:130] + bias)

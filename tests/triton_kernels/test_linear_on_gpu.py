@@ -1,0 +1,89 @@
+"""What only a GPU can show: huge sizes, streams, graphs, and memory."""
+
+import pytest
+import torch
+
+from lowbit import QuantizedTensor
+from lowbit import triton_kernels as tk
+from lowbit.bench.timing import require_close
+from lowbit.bench.weights import random_weights
+
+pytestmark = pytest.mark.gpu
+every_regime = pytest.mark.parametrize("m", [1, 3, 16, 64, 130])
+
+
+def activations(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+@every_regime
+def test_rows_of_x_and_out_past_2_to_the_31(m):
+    w, x, stride = random_weights("q5_k", (64, 512)), activations(m, 512), 2**31 // max(1, m - 1) // 16 * 16 + 16
+    buffer = x.new_empty(m * stride)
+    far_x, far_out = buffer.as_strided((m, 512), (stride, 1)), buffer.as_strided((m, 64), (stride, 1), 1024)
+    assert torch.equal(tk.linear(far_x.copy_(x), w, out=far_out), tk.linear(x, w))
+
+
+@pytest.mark.parametrize("format", ["q8_0", "nf4"])
+def test_weights_past_2_to_the_31_bytes(format):
+    n, k = 2**32 // 8192 + 256, 8192
+    w, last = random_weights(format, (n, k)), torch.arange(n - 256, n, device="cuda")
+    tail = tk.dequantize(w, rows=last)
+    assert torch.equal(tk.dequantize(w, torch.bfloat16)[-256:], tail.bfloat16())
+    for m in (1, 3, 64, 130):
+        x = activations(m, k)
+        require_close("linear", tk.linear(x, w)[:, -256:], x.float() @ tail.T, 0.03)
+
+
+@pytest.mark.parametrize("tokens", [1, 8192])
+def test_a_last_expert_past_2_to_the_31_bytes_and_65536_slots(tokens):
+    w = random_weights("q8_0", (2**31 // (256 * 544) + 1, 256, 512))
+    last_two = QuantizedTensor.from_ggml(w.arrays["data"][-2:], "q8_0", (2, 256, 512))
+    x, experts = activations(tokens, 512), torch.randint(2, (tokens, 8), device="cuda")
+    both = torch.einsum("tk,enk->ten", x.float(), tk.dequantize(last_two))
+    expected = both.gather(1, experts[..., None].expand(-1, -1, 256))
+    require_close("expert_linear", tk.expert_linear(x, w, experts + w.shape[0] - 2), expected, 0.05)
+
+
+@pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=["slabs", "tiled"])
+def test_70000_rows(bias_dtype):
+    w, x, bias = random_weights("q5_k", (64, 256)), activations(70000, 256), activations(64).to(bias_dtype) / 8
+    require_close("linear", tk.linear(x, w, bias), x.float() @ tk.dequantize(w).T + bias, 0.05)
+    rows = torch.arange(70000, device="cuda") % 64
+    assert torch.equal(tk.dequantize(w, rows=rows), tk.dequantize(w)[rows])
+
+
+@every_regime
+def test_a_graph_replays_with_new_inputs_after_a_larger_eager_call(m):
+    w, x = random_weights("q5_k", (256, 4096)), activations(m, 4096)
+    tk.linear(x, w)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = tk.linear(x, w)
+    tk.linear(activations(64, 4096), random_weights("q5_k", (1024, 4096)))
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, tk.linear(x, w))
+
+
+@every_regime
+def test_a_side_stream_waits_for_its_own_work(m):
+    w, fresh = random_weights("q5_k", (256, 4096)), activations(m, 4096)
+    expected, x = tk.linear(fresh, w), torch.zeros_like(fresh)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        y = tk.linear(x.copy_(fresh), w)
+    torch.cuda.synchronize()
+    assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("m", [1, 4, 16, 64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_up_to_64_rows_no_copy_of_the_weights_is_made(m, dtype):
+    w, x = random_weights("q5_k", (14336, 4096)), activations(m, 4096).to(dtype)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tk.linear(x, w)
+    assert torch.cuda.max_memory_allocated() - before < w.nbytes / 4
