@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from lowbit.formats import BLOCK_FORMATS
 from lowbit.tensor import QuantizedTensor
 
 FLOAT32_TYPE_ID = 0
+LOG_LEVEL_WARN = 3
 WARM_UP_RUNS = 4  # ggml captures its CUDA graph only once it has seen the same graph repeat
 
 
@@ -43,6 +45,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
 }
 
 
+@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, _POINTER)
+def _log_warnings(level: int, text: bytes, _: int) -> None:
+    if level >= LOG_LEVEL_WARN:
+        sys.stderr.write(text.decode(errors="replace"))
+
+
 @functools.cache
 def load(folder: Path) -> ctypes.CDLL:
     """Raises OSError, with the loader's reason, when the folder lacks a library or one of its dependencies."""
@@ -51,6 +59,7 @@ def load(folder: Path) -> ctypes.CDLL:
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, parameters
+    library.ggml_log_set(_log_warnings, None)
     return library
 
 
