@@ -82,9 +82,11 @@ def _precompiled_header(translation: str) -> Path:
         for name in sorted(set(re.findall(r"\.\s*([xyzw]{2,4}|[rgba]{2,4})\b", translation)))
     )
     flags = (*_SHADER_FLAGS, *_PRECOMPILE)
-    text = f"#define MTL_SWIZZLES {swizzles}\n#include <metal_stdlib>\n"
+    # Vector operators are functions here, and a pragma reaches only the functions that are defined after it.
+    pragma = "#pragma clang fp contract(off)" if re.search(r"fp\s+contract\s*\(\s*off", translation) else ""
+    text = f"{pragma}\n#define MTL_SWIZZLES {swizzles}\n#include <metal_stdlib>\n"
     return _cached(
-        f"{_digest(swizzles)}.pch",
+        f"{_digest(text)}.pch",
         lambda path: _zig("clang", *flags, "-isystem", _HEADERS, "-x", "clcpp", "-c", "-", "-o", path, text=text),
     )
 

@@ -9,7 +9,7 @@ inline void encode(device q4_0& block, thread const float* x, float peak) {
   const float scale = peak * -0.125f, inverse = reciprocal_or_zero(scale);
   block.d = half(scale);
   for (int i = 0; i < 16; ++i) {
-    const int2 codes = int2(fmin(float2(x[i] * inverse + 8.5f, x[i + 16] * inverse + 8.5f), float2(15.0f)));
+    const int2 codes = int2(fmin(float2(x[i], x[i + 16]) * inverse + 8.5f, float2(15.0f)));
     block.qs[i] = uchar(codes.x | codes.y << 4);
   }
 }

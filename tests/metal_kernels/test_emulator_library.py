@@ -81,8 +81,8 @@ def test_a_reduction_covers_only_the_active_lanes(run_snippet):
     assert run_snippet("if (i % 32 >= 27) y[i] = simd_sum(1.0f);", X).equal(5.0 * (LANE >= 27))
 
 
-def test_products_are_fused_unless_the_pragma_says_otherwise(run_snippet):
-    body = "y[i] = x[i] * x[i] - 1;"
+@pytest.mark.parametrize("body", ["y[i] = x[i] * x[i] - 1;", "y[i] = (float2(x[i]) * x[i] - 1.0f).y;"])
+def test_products_are_fused_unless_the_pragma_says_otherwise(run_snippet, body):
     assert run_snippet(body, X).equal((X.double() ** 2 - 1).float())
     assert run_snippet(body, X, "#pragma METAL fp contract(off)").equal(X * X - 1)
 
