@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 
+import jax
 import torch
 
 from lowbit import ref
@@ -13,7 +14,6 @@ from lowbit.bench.floors import copy_us
 from lowbit.bench.results import OURS, Options, Row
 from lowbit.bench.timing import device_us, host_us, require_close
 from lowbit.bench.weights import cold_copies, random_weights
-from lowbit.conformance.oracle import evaluate
 from lowbit.formats import FORMATS
 
 DEVICE = "cuda"
@@ -28,7 +28,8 @@ def run(options: Options) -> Iterator[Row]:
 
 def _measure(format: str, shape: tuple[int, int]) -> Row:
     w, decode = random_weights(format, shape), functools.partial(tk.dequantize, out_dtype=torch.bfloat16)
-    expected = to_torch(evaluate(ref.dequantize, w.map(to_numpy), out_dtype="bfloat16")).to(DEVICE)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = to_torch(ref.dequantize(w.map(to_numpy), "bfloat16")).to(DEVICE)
     require_close(f"dequantize ({format})", decode(w), expected, 0)
     weights, nbytes = cold_copies(w), w.nbytes + expected.nbytes
     times = {OURS: device_us(decode, weights, 8)}

@@ -73,7 +73,7 @@ def _multiply(
             run = F.read(w, Place(row, span, column, STEP, 16), F)
             start = (span * (SPAN // 16) + column // 16) * 16 + STEP
             inputs = load_run(x + start, 16, PER_LOAD, start < k if F.overhang else True)
-            total += _shrunk_dot(run, inputs.to(tl.float32), F)
+            total += _shrunk_dot(run, inputs, F)
 
     token = token_at(position + tl.arange(0, TOKENS)[None, :], m, routing)
     store(out, tl.sum(total, 0) * (1 / SHRINK), token, first_row + tl.arange(0, ROWS)[:, None], n)
@@ -82,14 +82,16 @@ def _multiply(
 @triton.jit
 def _shrunk_dot(run: Run, x: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """SHRINK · Σ weight · x, as [threads, rows, tokens]. The scale and the minimum are applied to the sums."""
-    x = x.reshape(x.shape[0], 1, x.shape[1], 16)
+    inputs = x.reshape(x.shape[0], 1, x.shape[1], 16).to(tl.float32)
     if F.small_codes:
-        biased = bytes_under(run.codes, SHRUNK_TOP, tl.float32)
-        x_sum = tl.sum(x * SHRINK, 3)
-        result = run.scale * (_dot(biased, x) - (128.0 + F.zero) * x_sum)
-        return result - run.minimum * x_sum if F.has_minimum else result
+        biased, inputs_sum = bytes_under(run.codes, SHRUNK_TOP, tl.float32), tl.sum(inputs * SHRINK, 3)
+        if x.dtype == tl.float32:
+            dot = _dot(biased - (128.0 + F.zero) * SHRINK, inputs)
+        else:  # taking the bias off the sum saves an instruction for each weight, and costs bits that 16-bit x lacks
+            dot = _dot(biased, inputs) - (128.0 + F.zero) * inputs_sum
+        return run.scale * dot - run.minimum * inputs_sum if F.has_minimum else run.scale * dot
     else:
-        return run.scale * _dot(run.codes, x * SHRINK)
+        return run.scale * _dot(run.codes, inputs * SHRINK)
 
 
 @triton.jit
