@@ -1,5 +1,6 @@
 """The ops as Triton kernels, on torch tensors. CUDA tensors run compiled, CPU tensors through Triton's interpreter."""
 
+from lowbit.torch_ops import TorchOps
 from lowbit.triton_kernels.attention import attention, attention_partial
 from lowbit.triton_kernels.dequantize import dequantize
 from lowbit.triton_kernels.expert_linear import expert_linear
@@ -23,3 +24,16 @@ __all__ = [
     "softmax_topk_dense",
     "tail_rope",
 ]
+
+_ops = TorchOps("lowbit_triton")
+attention = _ops.register(attention)
+attention_partial = _ops.register(attention_partial)
+dequantize = _ops.register(dequantize)
+expert_linear = _ops.register(expert_linear)
+linear = _ops.register(linear)
+merge_attention = _ops.register(merge_attention)
+quantize = _ops.register(quantize)
+rmsnorm_rope = _ops.register(rmsnorm_rope)
+softmax_topk = _ops.register(softmax_topk)
+softmax_topk_dense = _ops.register(softmax_topk_dense)
+tail_rope = _ops.register(tail_rope)
