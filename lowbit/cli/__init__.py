@@ -7,9 +7,11 @@ import typer
 from lowbit.cli.bench import bench
 from lowbit.cli.conform import conform
 from lowbit.cli.inspect import inspect
+from lowbit.cli.replay import replay
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(conform)
+app.command()(replay)
 app.command()(inspect)
 app.command()(bench)
 

@@ -1,7 +1,7 @@
 """`lowbit conform`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import track
@@ -11,20 +11,38 @@ from lowbit.cli.common import (
     choices,
     console,
     error_console,
+    printable,
     refuse,
     refusing_bad_input,
     say,
     write_json,
 )
+from lowbit.conformance.workers import default_jobs, start_importing
 from lowbit.formats import FORMATS
 
+if TYPE_CHECKING:
+    from lowbit.conformance.case import Recipe
+    from lowbit.conformance.report import Report
+    from lowbit.conformance.suite import Suite
+
 MAX_CASES = 1_000_000
+INTERRUPTED = 130
+
+Backends = Annotated[
+    list[str] | None, typer.Option(help="ref, triton, metal, or your own: a module's name or a path to a .py file.")
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option(min=0, max=256, help="Worker processes. 0 runs in this one, for a debugger.", show_default=False),
+]
+Timeout = Annotated[int, typer.Option(min=1, max=86_400, help="Seconds after which a call counts as hung.")]
 
 
 def conform(
     op: Annotated[list[str] | None, typer.Option(help="Only these ops. Repeat the option or use commas.")] = None,
-    backend: Annotated[list[str] | None, typer.Option(help="Only these of ref, triton and metal.")] = None,
+    backend: Backends = None,
     format: Annotated[list[str] | None, typer.Option(help="Only these weight formats, such as q5_k.")] = None,
+    profile: Annotated[str, typer.Option(help="quick, full (ten times the cases) or large (needs a GPU).")] = "quick",
     seed: Annotated[int, typer.Option(min=0, help="Determines every case.")] = 0,
     cases: Annotated[
         int | None, typer.Option(min=1, max=MAX_CASES, help="Cases for each op and format.", show_default="by op")
@@ -32,49 +50,105 @@ def conform(
     weights: Annotated[
         Path | None, typer.Option(metavar="FILE.gguf", help="Check dequantize and linear on this file's tensors.")
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, max=256, help="Worker processes.")] = 1,
+    jobs: Jobs = None,
+    timeout: Timeout = 120,
+    failures: Annotated[Path, typer.Option(metavar="FOLDER", help="Where replay files go.")] = Path("failures"),
+    shrink: Annotated[bool, typer.Option(help="Shrink and save the first failure of each op and rule.")] = True,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as JSON.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as JUnit XML.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML page.")] = None,
 ) -> None:
     """Run the same seeded cases on every backend. Exits with 0 on a pass, 1 on a failure and 2 on a wrong call."""
-    from lowbit.conformance.backends import BACKENDS, load_backend, missing
+    if jobs != 0:
+        start_importing()
     from lowbit.conformance.ops import OPS
+    from lowbit.conformance.profiles import PROFILES, defined_ops, profile_cases
     from lowbit.conformance.real_weights import file_cases
-    from lowbit.conformance.report import Report, describe_failure
-    from lowbit.conformance.runner import random_cases, run
+    from lowbit.conformance.report import Report
+    from lowbit.conformance.suite import Suite
 
-    ops, formats = choices("--op", op, OPS) or list(OPS), choices("--format", format, FORMATS)
-    check_writable("--json", json)
-    report = Report(seed)
-    backends = []
-    for name in choices("--backend", backend, BACKENDS) or BACKENDS:
-        if (reason := missing(name)) is None:
-            backends.append(name)
-        elif backend:
-            refuse(f"the {name} backend cannot run here: {reason}.")
-        else:
-            report.notes.append(f"Left out the {name} backend: {reason}.")
+    ops, formats = choices("--op", op, OPS), choices("--format", format, FORMATS)
+    if profile not in PROFILES:
+        refuse(f"--profile is {profile!r}, but must be one of {', '.join(PROFILES)}.")
+    if (weights and profile != "quick") or (cases and profile == "large"):
+        refuse(f"--profile {profile} chooses its own cases, so it takes no {'--weights' if weights else '--cases'}.")
+    for option, path in (("--json", json), ("--junit", junit), ("--html", html)):
+        check_writable(option, path)
+    if failures.exists() and not failures.is_dir():
+        refuse(f"--failures is {failures}, which is a file, but must be a folder.")
 
-    if weights is None:
-        recipes = random_cases(ops, formats, seed, cases)
-        cause = f"--format selects no case of {', '.join(ops)}"
-    else:
-        has_gpu = any(load_backend(name).on_gpu for name in backends)
+    report = Report(seed, profile)
+    names = backend_names(backend) or _usable_backends(report)
+    if jobs is None:
+        jobs = 1 if profile == "large" else default_jobs()  # a large case takes up to 28 GB of the GPU
+    with refusing_bad_input():
+        suite = Suite(names, jobs, timeout, failures if shrink else None, seed)
+    with suite:
         with refusing_bad_input():
-            recipes, notes = file_cases(weights, ops, formats, seed, cases, has_gpu)
-        report.notes += notes
-        cause = f"--weights runs dequantize and linear on quantised tensors, and the options select none of {weights}"
-    for note in report.notes:
-        say(note)
-    if not recipes:
-        refuse(f"nothing to check: {cause}.")
+            ops, has_gpu = defined_ops(ops, suite.backends), any(found.on_gpu for found in suite.backends)
+            if weights is None:
+                recipes = profile_cases(profile, ops, formats, seed, cases)
+                cause = f"--format selects no case of {', '.join(ops)}"
+            else:
+                recipes, notes = file_cases(weights, ops, formats, seed, cases, has_gpu)
+                report.notes += notes
+                cause = f"--weights runs dequantize and linear on quantised tensors, and none of {weights} is selected"
+        for note in report.notes:
+            say(note)
+        if profile == "large" and not has_gpu:
+            refuse(f"--profile large needs a GPU, but none of {', '.join(names)} runs on one here.")
+        if not recipes:
+            refuse(f"nothing to check: {cause}.")
+        try:
+            _run(suite, recipes, report)
+        except KeyboardInterrupt:
+            raise typer.Exit(INTERRUPTED) from None
+        finally:
+            _publish(report, json, junit, html)
+    raise typer.Exit(0 if report.passed else 1)
 
-    for outcomes in track(run(recipes, backends, jobs), "Checking", len(recipes), console=error_console):
-        report.outcomes += outcomes
-        for outcome in outcomes:
-            if outcome.failure:
-                say(describe_failure(outcome, seed))
+
+def backend_names(given: list[str] | None) -> list[str]:
+    """Each value is a file, or names with commas between them. Ours may be in any letter case."""
+    from lowbit.conformance.backends import BACKENDS
+
+    names = [name.strip() for value in given or () for name in ([value] if Path(value).is_file() else value.split(","))]
+    return list(dict.fromkeys(name.lower() if name.lower() in BACKENDS else name for name in names))
+
+
+def _usable_backends(report: "Report") -> list[str]:
+    from lowbit.conformance.backends import BACKENDS, missing
+
+    report.notes += [f"Left out the {name} backend: {missing(name)}." for name in BACKENDS if missing(name)]
+    return [name for name in BACKENDS if not missing(name)]
+
+
+def _run(suite: "Suite", recipes: "list[Recipe]", report: "Report") -> None:
+    """However this ends, the report holds the cases that finished, in order."""
+    finished = {}
+    try:
+        for index, outcomes in track(suite.run(recipes), "Checking", len(recipes), console=error_console):
+            finished[index] = outcomes
+            for outcome in outcomes:
+                if outcome.failure:
+                    say(report.describe(outcome))
+    finally:
+        report.outcomes = [outcome for index in sorted(finished) for outcome in finished[index]]
+        report.partial = len(finished) < len(recipes)
+
+
+def _publish(report: "Report", json: Path | None, junit: Path | None, html: Path | None) -> None:
+    from lowbit.conformance.junit import to_junit
+
+    console.print(report.table())
+    say("\n".join([*report.skips(), report.summary()]))
     if json is not None:
         write_json(json, report.to_json())
-    console.print(report.table())
-    say(report.summary())
-    raise typer.Exit(0 if report.passed else 1)
+    # XML has no way to hold a control character, so they are spelt out as in the terminal.
+    with refusing_bad_input():
+        if junit is not None:
+            junit.write_text(printable(to_junit(report)), encoding="utf-8")
+        if html is not None:
+            from lowbit.conformance.page import to_html  # matplotlib takes a second to import
+
+            html.write_text(printable(to_html(report)), encoding="utf-8")

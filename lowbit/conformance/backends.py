@@ -1,71 +1,100 @@
-"""Makes a case's call on a backend, and checks what the call did to memory."""
+"""A backend is a module of ops: one of ours, or anyone's."""
 
 import functools
 import importlib
 import importlib.util
+import sys
+import traceback
 from dataclasses import dataclass
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax
 import torch
 
-from lowbit.arrays import to_numpy
-from lowbit.conformance.case import IN_PLACE, Case, arrays_in, map_arrays
-from lowbit.conformance.memory import Placed, place, reserve
+from lowbit.conformance.calls import BrokenContract, PlacedCall, call_on_jax, with_guarded_allocations
+from lowbit.conformance.case import Case, arrays_in
 from lowbit.conformance.op import Expected, Op
-from lowbit.conformance.verdict import Failure
-from lowbit.torch_checks import torch_dtype
+from lowbit.conformance.ops import OPS
 
 BACKENDS = ("ref", "triton", "metal")
+KERNEL_QUANTIZERS = ("nf4", "fp4", "int8", "q4_0", "q8_0")
+_VALID = f"A backend is one of {', '.join(BACKENDS)}, a module's name, or a path to a .py file."
 
 
-class BrokenContract(Exception):
-    """The call returned, but it misused memory or was not repeatable."""
-
-    def __init__(self, rule: str, detail: str) -> None:
-        super().__init__(f"{rule}: {detail}")
-        self.failure = Failure(rule, detail)
+class Unsupported(Exception):
+    """Raise this from a kernel, with the reason, to have a case counted as skipped."""
 
 
 @dataclass(frozen=True)
 class Backend:
-    """`how` is for reports: cuda, interpreted, mps, emulated, or JAX's platform. `device` is None for JAX arrays."""
+    """Something with ops as its attributes, and how to call them.
+
+    Attributes:
+        how: For reports: cuda, interpreted, mps, emulated, cpu, or JAX's platform.
+        device: Where its torch tensors live, or None when it takes other arrays.
+        arrays: torch, jax or numpy.
+        graphs: Whether its calls can be captured in a CUDA graph.
+    """
 
     name: str
-    module: ModuleType
+    module: Any
     how: str
     device: str | None
+    arrays: str = "torch"
+    graphs: bool = True
 
     @property
     def on_gpu(self) -> bool:
         return self.how in ("cuda", "mps", "gpu")
 
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(name for name in OPS if callable(getattr(self.module, name, None)))
+
     def supports(self, case: Case) -> bool:
-        if case.gpu_only and self.how in ("interpreted", "emulated"):
-            return False
-        if case.op == "quantize" and self.name != "ref":
-            return case.format in ("nf4", "fp4", "int8", "q4_0", "q8_0")
-        return hasattr(self.module, case.op)
+        return self.reason_to_skip(case) is None
+
+    def reason_to_skip(self, case: Case) -> str | None:
+        if case.op not in self.ops:
+            return f"no {case.op} is defined"
+        if case.tiling and self.device is None:
+            return "a tiled case needs torch tensors"
+        if case.gpu_only and not self.on_gpu and self.name != "ref":
+            return "needs a GPU"
+        if case.op == "quantize" and self.name in ("triton", "metal") and case.format not in KERNEL_QUANTIZERS:
+            return "only the reference quantises to this format"
+        return None
 
     def call(self, op: Op, case: Case, first_output: Expected) -> Any:
         """The result, on the host. Raises BrokenContract, or whatever the backend raises."""
         result = self._call_once(op, case, first_output)
         if case.repeat or self.on_gpu:
-            again = self._call_once(op, case, first_output)
+            # Unguarded, since filling an allocation would hide a race between the kernels on either side of it.
+            again = self._call_once(op, case, first_output, guarded=False)
             if [array.tobytes() for array in arrays_in(result)] != [array.tobytes() for array in arrays_in(again)]:
                 raise BrokenContract("the same call gives the same bits", "a second call gave another result")
         return result
 
-    def _call_once(self, op: Op, case: Case, first_output: Expected) -> Any:
+    def device_works(self) -> bool:
+        """After an illegal access or a failed assertion, every later CUDA call of the process fails."""
+        try:
+            (jax.numpy.ones(1) if self.arrays == "jax" else torch.ones(1, device=self.device)).item()
+        except RuntimeError:
+            return False
+        return True
+
+    def _call_once(self, op: Op, case: Case, first_output: Expected, guarded: bool = True) -> Any:
         function = getattr(self.module, op.name)
-        if self.device is None:
-            return _call_on_jax(function, case)
-        return _call_on_torch(function, op, case, first_output, self.device)
+        if self.arrays == "jax":
+            return call_on_jax(function, case)
+        if guarded and self.arrays == "torch":
+            function = with_guarded_allocations(function)
+        return PlacedCall(function, op, case, first_output, self.device).checked()
 
 
 def missing(name: str) -> str | None:
-    """Why a backend cannot run here, or None when it can."""
+    """Why one of our backends cannot run here, or None when it can."""
     if name == "triton" and importlib.util.find_spec("triton") is None:
         return "Triton is not installed; it exists for Linux only"
     return None
@@ -73,10 +102,13 @@ def missing(name: str) -> str | None:
 
 @functools.cache
 def load_backend(name: str) -> Backend:
+    """One of BACKENDS, a module by its name, or a .py file. Raises ValueError with the cause when it cannot be had."""
+    if name not in BACKENDS:
+        return as_backend(name, _import(name))
+    if reason := missing(name):
+        raise ValueError(f"the {name} backend cannot run here: {reason}.")
     if name == "ref":
-        import jax
-
-        return Backend(name, importlib.import_module("lowbit.ref"), jax.default_backend(), None)
+        return Backend(name, importlib.import_module("lowbit.ref"), jax.default_backend(), None, "jax")
     module = importlib.import_module(f"lowbit.{name}_kernels")
     if name == "triton":
         how, device = ("cuda", "cuda") if torch.cuda.is_available() else ("interpreted", "cpu")
@@ -85,45 +117,51 @@ def load_backend(name: str) -> Backend:
     return Backend(name, module, how, device)
 
 
-def _call_on_jax(function: Any, case: Case) -> Any:
-    import jax
-
-    # JAX narrows int64 unless told otherwise, which would change the case.
-    wide = any(
-        array.dtype == np.int64 and (array != array.astype(np.int32)).any() for array in arrays_in(case.arguments)
-    )
-    with jax.enable_x64(wide):
-        return map_arrays(np.asarray, function(**map_arrays(jax.numpy.asarray, case.arguments)))
-
-
-def _call_on_torch(function: Any, op: Op, case: Case, first_output: Expected, device: str) -> Any:
-    inputs: list[tuple[str, Placed]] = []
-
-    def lay_out(name: str, array: np.ndarray) -> torch.Tensor:
-        inputs.append((name, place(array, case.layouts.get(name, "contiguous"), device)))
-        return inputs[-1][1].tensor
-
-    arguments = {
-        name: torch_dtype(value) if isinstance(value, np.dtype) else map_arrays(functools.partial(lay_out, name), value)
-        for name, value in case.arguments.items()
-    }
-    out = None
-    if case.out == IN_PLACE:
-        out = inputs.pop([name for name, _ in inputs].index(op.in_place or ""))[1]
-    elif case.out is not None:
-        out = reserve(first_output.value.shape, np.dtype(first_output.dtype), case.out, device)
-    before = [placed.buffer.clone() for _, placed in inputs]
-
-    if out is None:
-        result = function(**arguments)
+def as_backend(name: str, module: Any) -> Backend:
+    """Reads the optional ARRAYS, DEVICE and CUDA_GRAPHS of someone's module."""
+    arrays = getattr(module, "ARRAYS", "torch")
+    if arrays == "torch":
+        usable = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+        device = str(getattr(module, "DEVICE", usable[0]))
+        if device not in usable:
+            raise ValueError(f"{name}: DEVICE is {device!r}, but on this machine it must be {' or '.join(usable)}.")
+        backend = Backend(name, module, device, device, graphs=bool(getattr(module, "CUDA_GRAPHS", True)))
+    elif arrays in ("jax", "numpy"):
+        backend = Backend(name, module, jax.default_backend() if arrays == "jax" else "cpu", None, arrays)
     else:
-        guards = out.bytes_around()
-        result = function(**arguments, out=out.tensor)
-        if not torch.equal(out.bytes_around(), guards):
-            raise BrokenContract("nothing outside out is written", f"bytes around out ({case.out}) changed")
-        if result is not out.tensor:
-            raise BrokenContract("the result is out", "the call returned something else")
-    for (name, placed), original in zip(inputs, before):
-        if not torch.equal(placed.buffer, original):
-            raise BrokenContract("inputs are never written", f"{name} or the bytes around it changed")
-    return map_arrays(to_numpy, result)
+        raise ValueError(f"{name}: ARRAYS is {arrays!r}, but must be 'torch', 'jax' or 'numpy'.")
+    if not backend.ops:
+        raise ValueError(f"{name} defines none of the ops {', '.join(OPS)}. {_VALID}")
+    return backend
+
+
+def describe_error(error: BaseException) -> str:
+    """The exception, and the line that raised it."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<frozen")]
+    if not frames or isinstance(error, SyntaxError):
+        return text
+    return f"{text} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+
+
+def _import(name: str) -> Any:
+    path = Path(name).absolute()
+    is_file = name.endswith(".py")
+    if not (path.is_file() if is_file else all(part.isidentifier() for part in name.split("."))):
+        raise ValueError(f"there is no backend {name!r}. {_VALID}")
+    # As for a script, its neighbours can be imported. They come last, so that none hides an installed package.
+    sys.path.append(str(path.parent))
+    try:
+        return _import_file(path) if is_file else importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and not is_file and f"{name}.".startswith(f"{error.name}."):
+            raise ValueError(f"there is no backend {name!r}. {_VALID}") from None
+        raise ValueError(f"{name} failed to import: {describe_error(error)}") from error
+
+
+def _import_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"lowbit_backend_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

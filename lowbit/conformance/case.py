@@ -1,11 +1,16 @@
 """A case is data: an op, NumPy inputs, arguments and a memory layout."""
 
+import copy
+import functools
+import hashlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowbit import checks, ref
 from lowbit.arrays import FLOATS, describe, dtype_name, is_array
 from lowbit.conformance.draw import Draw
 from lowbit.conformance.memory import LAYOUTS, WRITABLE_LAYOUTS
@@ -13,6 +18,15 @@ from lowbit.conformance.op import Arguments, Op
 from lowbit.tensor import QuantizedTensor
 
 IN_PLACE = "in place"
+MOST_VALUES_SHOWN = 16
+
+
+class Tiling(NamedTuple):
+    """Some arguments are repeated along their first axis, so that the outputs repeat along `output_axis`."""
+
+    arguments: tuple[str, ...]
+    copies: int
+    output_axis: int
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,8 @@ class Case:
         out: The layout of `out=`, IN_PLACE, or None to let the op allocate its result.
         repeat: Whether to call twice and compare the bits. On a GPU every case does.
         gpu_only: Too large for a backend that is interpreted or emulated.
+        graph: Whether a backend on CUDA also replays the call as a graph.
+        tiling: How the call grows on the device, for sizes that the reference cannot take.
     """
 
     op: str
@@ -35,6 +51,8 @@ class Case:
     out: str | None = None
     repeat: bool = False
     gpu_only: bool = False
+    graph: bool = False
+    tiling: Tiling | None = None
 
     @property
     def dtype(self) -> str:
@@ -48,7 +66,52 @@ class Case:
             f"{name}={_summary(value)}" + (f" ({self.layouts[name]})" if name in self.layouts else "")
             for name, value in self.arguments.items()
         ]
-        return ", ".join([*parts, f"out ({self.out})"] if self.out else parts)
+        if self.out:
+            parts.append(f"out ({self.out})")
+        if self.tiling:
+            parts.append(f"{self.tiling.copies} copies of {' and '.join(self.tiling.arguments)}")
+        return ", ".join(parts)
+
+    def with_values(self) -> str:
+        """The call, and a line for each array that is small enough to read."""
+        lines = [
+            f"{name} = [{', '.join(map(str, value.flat))}]"
+            for name, value in self.arguments.items()
+            if isinstance(value, np.ndarray) and 0 < value.size <= MOST_VALUES_SHOWN
+        ]
+        return "\n".join([str(self), *lines])
+
+    def digest(self) -> str:
+        """A hash of the call and of all its bytes."""
+        digest = hashlib.sha256(f"{self.op} {self} {self.repeat} {self.graph}".encode())
+        for array in arrays_in(self.arguments):
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    def validate(self, op: Op) -> None:
+        """Raise ValueError or TypeError unless every backend should accept the call."""
+        call, check = inspect.signature(getattr(ref, op.name)).bind(**self.arguments), getattr(checks, op.name)
+        call.apply_defaults()
+        check(**{name: call.arguments.get(name) for name in inspect.signature(check).parameters})
+        outs = (None, *WRITABLE_LAYOUTS * op.takes_out, *[IN_PLACE] * bool(op.in_place))
+        if not set(self.layouts.values()) <= set(LAYOUTS) or self.out not in outs:
+            raise ValueError(f"{op.name} has no layouts {self.layouts} with out {self.out!r}.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Makes a case when called. It is small and picklable, so that a worker makes the arrays itself."""
+
+    op: str
+    format: str
+    make: Callable[[], Case]
+
+    @classmethod
+    def of(cls, case: Case) -> "Recipe":
+        return cls(case.op, case.format, functools.partial(copy.copy, case))
+
+    def __call__(self) -> Case:
+        return self.make()
 
 
 def draw_case(op: Op, format: str, seed: int, index: int) -> Case:
@@ -65,7 +128,9 @@ def draw_case(op: Op, format: str, seed: int, index: int) -> Case:
     out = draw.one_of(*WRITABLE_LAYOUTS) if op.takes_out and draw.chance(0.6) else None
     if op.in_place and layouts.get(op.in_place) != "broadcast" and draw.chance(0.3):
         out = IN_PLACE
-    return Case(op.name, format, f"case {index}", arguments, layouts, out, repeat=draw.chance(0.2))
+    return Case(
+        op.name, format, f"case {index}", arguments, layouts, out, repeat=draw.chance(0.2), graph=draw.chance(0.25)
+    )
 
 
 def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:

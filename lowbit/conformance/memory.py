@@ -1,11 +1,13 @@
 """Lays arrays out in memory as callers really do, with poison all round them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
-from lowbit.arrays import to_torch
+from lowbit.arrays import describe, to_torch
 from lowbit.torch_checks import torch_dtype
 
 # contiguous   as allocated
@@ -21,6 +23,7 @@ LAYOUTS = (*WRITABLE_LAYOUTS, "broadcast")
 
 POISON = 0xFF  # these bytes are a NaN in every float type, and -1 as an index
 GUARD_ELEMENTS = 512
+ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,37 @@ class Placed:
         strides = [stride * size for stride in self.tensor.stride()]
         copy.as_strided([*self.tensor.shape, size], [*strides, 1], self.tensor.storage_offset() * size).fill_(POISON)
         return copy
+
+
+class GuardedAllocations(TorchFunctionMode):
+    """Within this, a tensor that would be uninitialised holds poison and lies between guards.
+
+    An allocator often hands back the last call's result, which would hide an output that is never written.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._guards: list[tuple[str, torch.Tensor]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = function(*args, **kwargs or {})
+        if function not in ALLOCATORS or torch.compiler.is_compiling() or not _is_plain(made):
+            return made
+        name, dtype, device, shape, strides = describe(made), made.dtype, made.device, made.shape, made.stride()
+        guard, size = GUARD_ELEMENTS * dtype.itemsize, made.untyped_storage().nbytes()
+        del made  # it may take most of the GPU
+        buffer = torch.full([guard + size + guard], POISON, dtype=torch.uint8, device=device)
+        self._guards += [(name, buffer[:guard]), (name, buffer[-guard:])]
+        return buffer.view(dtype).as_strided(shape, strides, GUARD_ELEMENTS)
+
+    def overrun(self) -> str | None:
+        """The first tensor whose guards were written."""
+        return next((name for name, guard in self._guards if (guard != POISON).any()), None)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    unusual = tensor.is_meta or tensor.requires_grad or tensor.dtype == torch.bool or tensor.layout != torch.strided
+    return type(tensor) is torch.Tensor and not unusual
 
 
 def place(array: np.ndarray, layout: str, device: str) -> Placed:

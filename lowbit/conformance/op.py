@@ -1,7 +1,7 @@
 """What the suite needs to know about an op: what to draw, and what results are allowed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,8 @@ class Op:
             op permits several roundings, and a result must then match one of them as a whole.
         count: The default number of cases, for each format if the op has formats.
         formats: The formats that `draw.format` goes through.
+        axes: Names for each array argument's last axes, so that the shrinker cuts alike those that must agree.
+            "|" parts the forms of an argument that has several.
         takes_out: Whether the kernels accept `out=`.
         in_place: The argument that `out` may be.
         observe: Turns a backend's result, already on the host, and the arguments into what `expect` describes.
@@ -59,6 +61,7 @@ class Op:
     expect: Callable[..., Sequence[tuple[Expected, ...]]]
     count: int
     formats: tuple[str, ...] = ()
+    axes: Mapping[str, str] = field(default_factory=dict)
     takes_out: bool = False
     in_place: str | None = None
     observe: Callable[[Any, Arguments], tuple[np.ndarray, ...]] = _as_tuple

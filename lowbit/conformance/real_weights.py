@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lowbit.conformance.case import Case
+from lowbit.conformance.case import Case, Recipe
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.runner import Recipe
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.io import load_gguf
 from lowbit.tensor import QuantizedTensor
@@ -30,7 +29,7 @@ def file_cases(
     chosen, notes = _choose_tensors(path, formats)
     count = SAMPLED_LINEAR_CASES if count is None else count
     entries, recipes = _open(path).entries, list[Recipe]()
-    for names in chosen.values():
+    for format, names in chosen.items():
         samples = [(name, None) for name in names]
         pieces = [(name, piece) for name in names for piece in _pieces(entries[name].shape)] if has_gpu else []
         parts = {
@@ -38,7 +37,7 @@ def file_cases(
             "linear": [*_evenly(samples, count), *_evenly(pieces, max(len(pieces), len(BATCHES)))],
         }
         recipes += [
-            functools.partial(_case, path, op, *part, seed, index)
+            Recipe(op, format, functools.partial(_case, path, op, *part, seed, index))
             for op in ops
             for index, part in enumerate(parts.get(op, ()))
         ]

@@ -1,46 +1,85 @@
 """What a run found, as text and as JSON."""
 
+import textwrap
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rich.table import Table
+from rich.text import Text
 
 from lowbit.conformance.runner import Outcome
 from lowbit.environment import environment
 
 FORMAT_VERSION = 1
+COLOURS = {"failed": "red", "passed": "green", "skipped": "yellow"}
 
 
 @dataclass
 class Report:
+    """`outcomes` has an entry for each case on each backend. `partial` means that the run was cut short."""
+
     seed: int
+    profile: str = "quick"
     outcomes: list[Outcome] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    partial: bool = False
 
     @property
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.failure]
 
     @property
+    def backends(self) -> dict[str, str]:
+        """How each ran."""
+        return {outcome.backend: outcome.how for outcome in self.outcomes}
+
+    @property
     def passed(self) -> bool:
-        """A run that checked nothing has not passed."""
-        return not self.failures and any(outcome.elements for outcome in self.outcomes)
+        """A run that checked nothing, or that did not finish, has not passed."""
+        return not self.partial and not self.failures and any(outcome.elements for outcome in self.outcomes)
 
     def summary(self) -> str:
         counts = Counter(outcome.status for outcome in self.outcomes)
         tally = f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped"
+        if self.partial:
+            return f"PARTIAL: stopped after {tally}"
         if self.passed or self.failures:
             return f"{'PASS' if self.passed else 'FAIL'}: {tally}"
         return f"FAIL: nothing was checked ({tally})"
 
+    def skips(self) -> list[str]:
+        """A line for each backend and reason."""
+        counts = Counter((outcome.backend, outcome.reason) for outcome in self.outcomes if outcome.reason)
+        return [f"Skipped {count} on {backend}: {reason}" for (backend, reason), count in counts.items()]
+
+    def describe(self, outcome: Outcome, *, in_full: bool = False) -> str:
+        """A failure. One that repeats a rule already shown takes one line, unless `in_full`."""
+        assert outcome.failure is not None
+        subject = f"{outcome.op} {outcome.format}".strip()
+        title = f"FAIL {subject}, {outcome.backend} ({outcome.how}), seed {self.seed}, {outcome.label}"
+        if not (in_full or outcome.replay):
+            return f"{title}: {outcome.failure.rule}: {outcome.failure.detail}"
+        rows = {
+            "rule": outcome.failure.rule,
+            "input": outcome.call,
+            "shrunk to": outcome.shrunk,
+            "found": outcome.failure.detail,
+            "replay": outcome.replay,
+        }
+        lines = (f"  {name:10}{textwrap.indent(text, ' ' * 12).lstrip()}" for name, text in rows.items() if text)
+        return "\n".join([title, *lines])
+
     def table(self) -> Table:
         """Ops by backends."""
-        backends = {outcome.backend: outcome.how for outcome in self.outcomes}
-        table = Table("op", *(f"{name} ({how})" for name, how in backends.items()))
+        table = Table("op")
+        for name, how in self.backends.items():
+            table.add_column(Text(f"{name} ({how})"), overflow="fold")
         for op in dict.fromkeys(outcome.op for outcome in self.outcomes):
             of_op = [outcome for outcome in self.outcomes if outcome.op == op]
-            table.add_row(op, *(_cell([outcome for outcome in of_op if outcome.backend == name]) for name in backends))
+            cells = (tally(outcome for outcome in of_op if outcome.backend == name) for name in self.backends)
+            table.add_row(op, *(", ".join(f"[{COLOURS[s]}]{n} {s}[/]" for s, n in cell.items()) for cell in cells))
         return table
 
     def to_json(self) -> dict[str, Any]:
@@ -48,25 +87,16 @@ class Report:
             "kind": "lowbit conformance report",
             "version": FORMAT_VERSION,
             "passed": self.passed,
+            "partial": self.partial,
             "seed": self.seed,
+            "profile": self.profile,
             "environment": environment(),
             "notes": self.notes,
             "outcomes": [asdict(outcome) for outcome in self.outcomes],
         }
 
 
-def describe_failure(outcome: Outcome, seed: int) -> str:
-    assert outcome.failure is not None
-    subject = f"{outcome.op} {outcome.format}".strip()
-    return (
-        f"FAIL {subject}, {outcome.backend} ({outcome.how}), seed {seed}, {outcome.label}\n"
-        f"  rule      {outcome.failure.rule}\n"
-        f"  input     {outcome.call}\n"
-        f"  found     {outcome.failure.detail}"
-    )
-
-
-def _cell(outcomes: list[Outcome]) -> str:
-    counts = Counter(outcome.status for outcome in outcomes)
-    colours = {"failed": "red", "passed": "green", "skipped": "yellow"}
-    return ", ".join(f"[{colour}]{counts[status]} {status}[/]" for status, colour in colours.items() if counts[status])
+def tally(outcomes: Iterable[Outcome]) -> dict[str, int]:
+    """The statuses that occur, the worst first."""
+    counts = Counter[str](outcome.status for outcome in outcomes)
+    return {status: counts[status] for status in COLOURS if counts[status]}

@@ -1,93 +1,157 @@
-"""Runs cases on backends."""
+"""Runs a case on backends, in this process."""
 
 import functools
-import multiprocessing
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from typing import Literal
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from lowbit.conformance.backends import Backend, BrokenContract, load_backend
-from lowbit.conformance.case import Case, draw_case
+from lowbit.conformance.backends import Backend, Unsupported, as_backend, describe_error, load_backend
+from lowbit.conformance.calls import BrokenContract, PlacedCall, replay_as_graph
+from lowbit.conformance.case import Case, Recipe, draw_case
 from lowbit.conformance.op import Expected
 from lowbit.conformance.ops import OPS
+from lowbit.conformance.tiling import call_tiled
 from lowbit.conformance.verdict import Failure, Verdict, judge
 
-Recipe = Callable[[], Case]  # picklable, so that a worker makes the case's arrays itself
+Alternatives = Sequence[tuple[Expected, ...]]
+
+RAISES = "a valid call does not raise"
+CRASHES = "a valid call does not crash"
+HANGS = "a valid call returns"
+POISONS = "a valid call leaves the device working"
+UNCAPTURABLE = "a call can be captured in a CUDA graph"
+STALE_GRAPH = "a CUDA graph replays on new inputs"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One case on one backend. `elements` and `error` are those of its Verdict."""
+    """One case on one backend.
+
+    Attributes:
+        elements, error: Those of its Verdict.
+        reason: Why it was skipped.
+        shrunk: The smallest call found that breaks the same rule, whose values `failure` then describes.
+        replay: The command that runs that call again.
+    """
 
     op: str
     format: str
     label: str
     dtype: str
     call: str
-    backend: str
-    how: str
-    status: Literal["passed", "failed", "skipped"]
+    backend: str = ""
+    how: str = ""
+    status: Literal["passed", "failed", "skipped"] = "skipped"
     elements: int = 0
     error: float = 0.0
     failure: Failure | None = None
+    reason: str | None = None
+    shrunk: str | None = None
+    replay: str | None = None
 
 
-def random_cases(ops: Sequence[str], formats: Sequence[str], seed: int, count: int | None) -> list[Recipe]:
-    """`count` cases for each op and format, or the op's default. No `formats` means all, and the ops that have none."""
+class BackendInfo(NamedTuple):
+    """What another process may know of a backend without importing it."""
+
+    name: str
+    how: str
+    on_gpu: bool
+    ops: tuple[str, ...]
+
+
+class Checker:
+    """Holds the backends and one case, so that a worker can be asked for one call at a time."""
+
+    def __init__(self, backends: Sequence[Any]) -> None:
+        self._backends = [
+            load_backend(given) if isinstance(given, str) else as_backend(getattr(given, "__name__", "kernels"), given)
+            for given in backends
+        ]
+
+    def describe(self) -> list[BackendInfo]:
+        return [BackendInfo(backend.name, backend.how, backend.on_gpu, backend.ops) for backend in self._backends]
+
+    def prepare(self, recipe: Recipe) -> Outcome:
+        """Make the case and its expectation. Gives the part of an outcome that all backends share."""
+        self._case = recipe()
+        wanted = any(backend.supports(self._case) for backend in self._backends)
+        self._alternatives = expectation(self._case) if wanted else ()
+        return _about(self._case)
+
+    def attempt(self, backend: int) -> Outcome:
+        return attempt(self._case, self._backends[backend], self._alternatives)
+
+
+def random_cases(
+    ops: Sequence[str], formats: Sequence[str], seed: int, count: int | None, multiple: int = 1
+) -> list[Recipe]:
+    """For each op and format, `count` cases or a `multiple` of the op's default. No `formats` means every case."""
     return [
-        functools.partial(_random_case, name, format, seed, index)
+        Recipe(name, format, functools.partial(_random_case, name, format, seed, index))
         for name in ops
         for format in OPS[name].formats or ("",)
         if not formats or format in formats
-        for index in range(OPS[name].count if count is None else count)
+        for index in range(OPS[name].count * multiple if count is None else count)
     ]
 
 
-def run(recipes: Sequence[Recipe], backends: Sequence[str], jobs: int = 1) -> Iterator[list[Outcome]]:
-    """Each case's outcomes, in order."""
-    work = functools.partial(_run_recipe, tuple(backends))
-    if jobs == 1:
-        yield from map(work, recipes)
-        return
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(jobs, context, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        yield from pool.map(work, recipes)
-
-
 def check(case: Case, backends: Sequence[Backend]) -> list[Outcome]:
+    alternatives = expectation(case)
+    return [attempt(case, backend, alternatives) for backend in backends]
+
+
+def expectation(case: Case) -> Alternatives:
     with np.errstate(all="ignore"):
-        alternatives = OPS[case.op].expect(**case.arguments)
-    outcomes = []
-    for backend in backends:
-        about = (case.op, case.format, case.label, case.dtype, str(case), backend.name, backend.how)
-        if not backend.supports(case):
-            outcomes.append(Outcome(*about, "skipped"))
-            continue
-        verdict = _verdict(case, backend, alternatives)
-        status: Literal["passed", "failed"] = "failed" if verdict.failure else "passed"
-        outcomes.append(Outcome(*about, status, verdict.elements, verdict.error, verdict.failure))
-    return outcomes
+        return OPS[case.op].expect(**case.arguments)
 
 
-def _verdict(case: Case, backend: Backend, alternatives: Sequence[tuple[Expected, ...]]) -> Verdict:
-    op = OPS[case.op]
+def attempt(case: Case, backend: Backend, alternatives: Alternatives) -> Outcome:
+    about = replace(_about(case), backend=backend.name, how=backend.how, reason=backend.reason_to_skip(case))
+    if about.reason is not None:
+        return about
     try:
-        outputs = op.observe(backend.call(op, case, alternatives[0][0]), case.arguments)
+        verdict = _verdict(case, backend, alternatives)
+    except Unsupported as error:
+        return replace(about, reason=str(error) or "unsupported")
     except BrokenContract as broken:
-        return Verdict(broken.failure)
-    except Exception as error:
-        return Verdict(Failure("a valid call does not raise", "".join(traceback.format_exception_only(error)).strip()))
-    return judge(outputs, alternatives)
+        verdict = Verdict(broken.failure)
+    except (Exception, SystemExit) as error:
+        if case.tiling and isinstance(error, torch.OutOfMemoryError):
+            return replace(about, reason="the GPU has too little free memory")
+        verdict = Verdict(Failure(RAISES if backend.device_works() else POISONS, describe_error(error)))
+    status: Literal["passed", "failed"] = "failed" if verdict.failure else "passed"
+    return replace(about, status=status, elements=verdict.elements, error=verdict.error, failure=verdict.failure)
+
+
+def _verdict(case: Case, backend: Backend, alternatives: Alternatives) -> Verdict:
+    op, first_output, function = OPS[case.op], alternatives[0][0], getattr(backend.module, case.op)
+
+    def judged(result: Any) -> Verdict:
+        return judge(op.observe(result, case.arguments), alternatives)
+
+    if case.tiling and backend.device:
+        extremes = map(judged, call_tiled(function, case, backend.device))
+        return max(extremes, key=lambda verdict: (verdict.failure is not None, verdict.error))
+    verdict = judged(backend.call(op, case, first_output))
+    if verdict.failure or not (case.graph and backend.graphs and backend.device == "cuda"):
+        return verdict
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as it is for an empty input
+            replayed = replay_as_graph(PlacedCall(function, op, case, first_output, "cuda"))
+    except RuntimeError as error:
+        return Verdict(Failure(UNCAPTURABLE, describe_error(error.__context__ or error)))
+    failure = judged(replayed).failure
+    return verdict if failure is None else replace(verdict, failure=Failure(STALE_GRAPH, failure.detail))
+
+
+def _about(case: Case) -> Outcome:
+    return Outcome(case.op, case.format, case.label, case.dtype, str(case))
 
 
 def _random_case(op: str, format: str, seed: int, index: int) -> Case:
     return draw_case(OPS[op], format, seed, index)
-
-
-def _run_recipe(backends: tuple[str, ...], recipe: Recipe) -> list[Outcome]:
-    return check(recipe(), [load_backend(name) for name in backends])

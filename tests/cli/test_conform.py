@@ -14,7 +14,7 @@ QUICK = ("--backend", "ref", "--op", "dequantize", "--format", "q5_k")
 
 
 def conform(*arguments):
-    return CliRunner().invoke(app, ["conform", *map(str, arguments)])
+    return CliRunner().invoke(app, ["conform", "--jobs", "0", "--no-shrink", *map(str, arguments)])
 
 
 @pytest.fixture

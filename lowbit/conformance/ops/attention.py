@@ -155,5 +155,12 @@ def _few(draw: Draw, x: np.ndarray) -> int:
     return int(draw.chance(0.6 if x.shape[0] * x.shape[2] > 1 else 0.3))
 
 
-ATTENTION = Op("attention", cases, expect, count=2 * (len(REGIMES) + 1))
-ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=len(REGIMES) + 1)
+AXES = {
+    "q": "batch q_len heads dim",
+    "k": "batch kv_len kv_heads dim",
+    "v": "batch kv_len kv_heads v_dim",
+    "first": "batch q_len",
+    "last": "batch q_len",
+}
+ATTENTION = Op("attention", cases, expect, count=2 * (len(REGIMES) + 1), axes=AXES)
+ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=len(REGIMES) + 1, axes=AXES)

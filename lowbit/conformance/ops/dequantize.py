@@ -51,4 +51,4 @@ def subnormal_scales(w: QuantizedTensor) -> np.ndarray:
     return tiny[np.arange(np.prod(w.shape, dtype=int)) // span].reshape(w.shape)
 
 
-DEQUANTIZE = Op("dequantize", cases, expect, count=3, formats=tuple(FORMATS))
+DEQUANTIZE = Op("dequantize", cases, expect, count=3, formats=tuple(FORMATS), axes={"w": "outer n k", "rows": "a b"})

@@ -161,5 +161,9 @@ def _finite(array: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(array), array, 0)
 
 
-LINEAR = Op("linear", cases, expect, count=len(REGIMES), formats=tuple(FORMATS), takes_out=True)
-EXPERT_LINEAR = Op("expert_linear", expert_cases, expect_experts, count=len(EXPERT_REGIMES), formats=tuple(FORMATS))
+AXES = {"x": "outer rows k", "w": "n k", "bias": "n"}
+EXPERT_AXES = {"x": "tokens k|tokens top_k k", "experts": "tokens top_k", "w": "n_experts n k"}
+LINEAR = Op("linear", cases, expect, count=len(REGIMES), formats=tuple(FORMATS), axes=AXES, takes_out=True)
+EXPERT_LINEAR = Op(
+    "expert_linear", expert_cases, expect_experts, count=len(EXPERT_REGIMES), formats=tuple(FORMATS), axes=EXPERT_AXES
+)

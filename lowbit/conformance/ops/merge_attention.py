@@ -66,4 +66,5 @@ def expect(partials: Sequence[Sequence[np.ndarray]]) -> list[tuple[Expected, Exp
     ]
 
 
-MERGE_ATTENTION = Op("merge_attention", cases, expect, count=16)
+AXES = {"partials": "batch q_len heads v_dim|batch q_len heads"}
+MERGE_ATTENTION = Op("merge_attention", cases, expect, count=16, axes=AXES)

@@ -145,4 +145,5 @@ def _blocks(array: np.ndarray, size: int) -> np.ndarray:
     return np.pad(array.ravel(), (0, -array.size % size)).reshape(math.ceil(array.size / size), size)
 
 
-QUANTIZE = Op("quantize", cases, expect, count=3, formats=tuple(FORMATS), observe=observe)
+AXES = {"x": "outer n k", "importance": "k"}
+QUANTIZE = Op("quantize", cases, expect, count=3, formats=tuple(FORMATS), axes=AXES, observe=observe)

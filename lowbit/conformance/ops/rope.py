@@ -139,5 +139,6 @@ def _overflows(size: np.ndarray) -> np.ndarray:
     return np.any(np.isfinite(size) & (size >= OVERFLOW), axis=-1, keepdims=True)
 
 
-TAIL_ROPE = Op("tail_rope", tail_rope_cases, expect_tail_rope, count=18)
-RMSNORM_ROPE = Op("rmsnorm_rope", rmsnorm_rope_cases, expect_rmsnorm_rope, count=18)
+AXES = {"positions": "batch seq", "frequencies": "pairs", "x": "batch seq heads dim", "weight": "dim"}
+TAIL_ROPE = Op("tail_rope", tail_rope_cases, expect_tail_rope, count=18, axes=AXES)
+RMSNORM_ROPE = Op("rmsnorm_rope", rmsnorm_rope_cases, expect_rmsnorm_rope, count=18, axes=AXES)

@@ -82,5 +82,8 @@ def expect_dense(logits: np.ndarray, k: int, ties: str = "last", renormalize: bo
     return [(Expected(value, logits.dtype, bound),)]
 
 
-SOFTMAX_TOPK = Op("softmax_topk", cases, expect, count=20)
-SOFTMAX_TOPK_DENSE = Op("softmax_topk_dense", cases, expect_dense, count=20, takes_out=True, in_place="logits")
+AXES = {"logits": "outer rows experts"}
+SOFTMAX_TOPK = Op("softmax_topk", cases, expect, count=20, axes=AXES)
+SOFTMAX_TOPK_DENSE = Op(
+    "softmax_topk_dense", cases, expect_dense, count=20, axes=AXES, takes_out=True, in_place="logits"
+)

@@ -1,0 +1,58 @@
+"""The suite as functions, for tests."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from lowbit.conformance.ops import OPS
+from lowbit.conformance.profiles import PROFILES, defined_ops, profile_cases
+from lowbit.conformance.report import Report
+from lowbit.conformance.suite import Suite
+from lowbit.formats import FORMATS
+
+
+def conform(
+    backend: Any,
+    op: str | Sequence[str] = (),
+    *,
+    format: str | Sequence[str] = (),
+    profile: str = "quick",
+    seed: int = 0,
+    cases: int | None = None,
+    timeout: float = 120.0,
+    failures: str | Path | None = None,
+) -> Report:
+    """Check a backend, as `lowbit conform` does.
+
+    Args:
+        backend: A name or a path, which runs in a worker process. Or a module or any other object with ops as
+            attributes, which runs in this process, with no protection from a crash or a hang.
+        op, format: Only these. By default, every op that the backend defines and every format.
+        cases: For each op and format, in place of the profile's number.
+        timeout: Seconds after which a call in a worker counts as hung.
+        failures: A folder. With one, failures are shrunk and saved there for `lowbit replay`.
+    """
+    ops, formats = _names("op", op, OPS), _names("format", format, FORMATS)
+    _names("profile", [profile], PROFILES)
+    isolated = isinstance(backend, str | os.PathLike)
+    given, folder = os.fspath(backend) if isolated else backend, None if failures is None else Path(failures)
+    with Suite([given], int(isolated), timeout, folder, seed) as suite:
+        recipes = profile_cases(profile, defined_ops(ops, suite.backends), formats, seed, cases)
+        return Report(seed, profile, [outcome for _, outcomes in suite.run(recipes) for outcome in outcomes])
+
+
+def assert_conforms(backend: Any, op: str | Sequence[str] = (), **options: Any) -> None:
+    """Raise AssertionError if a case fails or every case is skipped. The arguments are those of `conform`."""
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    report = conform(backend, op, **{"failures": "failures"} | options)
+    if not report.passed:
+        raise AssertionError("\n".join([report.summary(), *map(report.describe, report.failures)]))
+
+
+def _names(argument: str, given: str | Sequence[str], valid: Collection[str]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        if name not in valid:
+            raise ValueError(f"conform: {argument} is {name!r}, but must be one of {', '.join(valid)}.")
+    return names

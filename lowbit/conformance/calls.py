@@ -1,0 +1,118 @@
+"""Makes one call with a case's memory layout, and checks what the call did to memory."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from lowbit.arrays import to_numpy
+from lowbit.conformance.case import IN_PLACE, Case, arrays_in, map_arrays
+from lowbit.conformance.memory import GuardedAllocations, Placed, place, reserve
+from lowbit.conformance.op import Expected, Op
+from lowbit.conformance.verdict import Failure
+from lowbit.torch_checks import torch_dtype
+
+
+class BrokenContract(Exception):
+    """The call returned, but it misused memory or was not repeatable."""
+
+    def __init__(self, rule: str, detail: str) -> None:
+        super().__init__(f"{rule}: {detail}")
+        self.failure = Failure(rule, detail)
+
+
+class PlacedCall:
+    """A case's arguments in guarded memory: torch tensors on `device`, or NumPy views of them when that is None."""
+
+    def __init__(
+        self, function: Callable[..., Any], op: Op, case: Case, first_output: Expected, device: str | None
+    ) -> None:
+        self.function, self.device = function, device or "cpu"
+        self.inputs: list[tuple[str, Placed]] = []
+        self.arguments = {name: self._lay_out(name, value, case) for name, value in case.arguments.items()}
+        self.out: Placed | None = None
+        if case.out is not None and "out" in inspect.signature(function).parameters:
+            if case.out == IN_PLACE:
+                self.out = next(placed for name, placed in self.inputs if name == op.in_place)
+            else:
+                self.out = reserve(first_output.value.shape, np.dtype(first_output.dtype), case.out, self.device)
+            self.arguments["out"] = self.out.tensor
+        self.arguments = map_arrays(to_numpy, self.arguments) if device is None else torch_dtypes(self.arguments)
+
+    def __call__(self) -> Any:
+        return self.function(**self.arguments)
+
+    def checked(self) -> Any:
+        """The result on the host. Raises BrokenContract, or whatever the function raises."""
+        before = [(name, placed, placed.buffer.clone()) for name, placed in self.inputs if placed is not self.out]
+        guards = self.out and self.out.bytes_around()
+        result = self()
+        if self.out is not None and guards is not None:
+            if not torch.equal(self.out.bytes_around(), guards):
+                raise BrokenContract("nothing outside out is written", "bytes around out changed")
+            if result is not self.arguments["out"]:
+                raise BrokenContract("the result is out", "the call returned something else")
+        for name, placed, original in before:
+            if not torch.equal(placed.buffer, original):
+                raise BrokenContract("inputs are never written", f"{name} or the bytes around it changed")
+        return map_arrays(to_numpy, result)
+
+    def _lay_out(self, name: str, value: Any, case: Case) -> Any:
+        def one(array: np.ndarray) -> torch.Tensor:
+            self.inputs.append((name, place(array, case.layouts.get(name, "contiguous"), self.device)))
+            return self.inputs[-1][1].tensor
+
+        return map_arrays(one, value)
+
+
+def with_guarded_allocations(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with whatever it gets from `torch.empty` and its kin full of poison and between guards."""
+
+    @functools.wraps(function)
+    def guarded(**arguments: Any) -> Any:
+        with GuardedAllocations() as allocations:
+            result = function(**arguments)
+        if (overrun := allocations.overrun()) is not None:
+            raise BrokenContract("nothing outside an allocation is written", f"bytes around a new {overrun} changed")
+        return result
+
+    return guarded
+
+
+def torch_dtypes(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: torch_dtype(value) if isinstance(value, np.dtype) else value for name, value in arguments.items()}
+
+
+def call_on_jax(function: Callable[..., Any], case: Case) -> Any:
+    # JAX narrows int64 unless told otherwise, which would change the case.
+    wide = any(
+        array.dtype == np.int64 and (array != array.astype(np.int32)).any() for array in arrays_in(case.arguments)
+    )
+    with jax.enable_x64(wide):
+        return map_arrays(np.asarray, function(**map_arrays(jax.numpy.asarray, case.arguments)))
+
+
+def replay_as_graph(call: PlacedCall) -> Any:
+    """Capture the call in a CUDA graph while every input is zero, and replay it on the real inputs."""
+    buffers = [placed.buffer for _, placed in call.inputs] + ([call.out.buffer] if call.out else [])
+    contents = [buffer.clone() for buffer in buffers]
+    for buffer in buffers:
+        buffer.zero_()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        call()  # libraries set up their workspace for a stream on first use, which a capture forbids
+    graph = torch.cuda.CUDAGraph()
+    # JAX's threads may call CUDA meanwhile, and the default mode would blame the capture.
+    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+        result = call()
+    # Twice, so that the second replay meets the scratch memory of the first.
+    for _ in range(2):
+        for buffer, content in zip(buffers, contents):
+            buffer.copy_(content)
+        graph.replay()
+    return map_arrays(to_numpy, result)

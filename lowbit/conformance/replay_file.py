@@ -1,0 +1,131 @@
+"""A case in a file: a NumPy .npz archive of a JSON header and each array's bytes. It holds no pickle."""
+
+import json
+import math
+import re
+import shlex
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowbit.arrays import FLOATS
+from lowbit.checks import INTEGERS
+from lowbit.conformance.backends import BACKENDS
+from lowbit.conformance.case import Case, Tiling
+from lowbit.conformance.ops import OPS
+from lowbit.formats import BLOCK_FORMATS
+from lowbit.tensor import QuantizedTensor
+
+KIND, VERSION = "lowbit replay", 1
+MAX_BYTES = 2**30
+
+
+class Saved(NamedTuple):
+    case: Case
+    backend: str
+    seed: int
+
+
+def save_failure(folder: Path, case: Case, backend: str, seed: int) -> str:
+    """Gives the command that replays it. The name holds the case's digest, so no other failure is overwritten."""
+    stem = "-".join(filter(None, [case.op, case.format, Path(backend).stem[:40], case.digest()[:8]]))
+    path = folder / f"{re.sub(r'[^A-Za-z0-9_-]', '_', stem)}.npz"
+    folder.mkdir(parents=True, exist_ok=True)
+    save(path, Saved(case, backend, seed))
+    return shlex.join(["lowbit", "replay", str(path), *(() if backend in BACKENDS else ("--backend", backend))])
+
+
+def save(path: Path, saved: Saved) -> None:
+    members: dict[str, Any] = {}
+    arguments = {name: _encode(value, members) for name, value in saved.case.arguments.items()}
+    case = vars(saved.case) | {"arguments": arguments}
+    header = {"kind": KIND, "version": VERSION, "backend": saved.backend, "seed": saved.seed, "case": case}
+    with path.open("wb") as file:
+        np.savez_compressed(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **members)
+
+
+def load(path: Path) -> Saved:
+    """Raises OSError when the file cannot be read, and ValueError with the cause when it is not a valid case."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return _read(archive)
+        except KeyError as error:
+            raise ValueError(f"{path} is not a valid replay file: it lacks {error}.") from None
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is not a valid replay file: {error}") from None
+
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, TypeError, AttributeError)
+
+
+def _read(archive: zipfile.ZipFile) -> Saved:
+    if (size := sum(member.file_size for member in archive.infolist())) > MAX_BYTES:
+        raise ValueError(f"it unpacks to {size} bytes, but the limit is {MAX_BYTES}.")
+    members = {name.removesuffix(".npy"): _bytes_of(archive, name) for name in archive.namelist()}
+    header = json.loads(members["header"].tobytes())
+    if header["kind"] != KIND:
+        raise ValueError(f"its kind is {header['kind']!r}, but must be {KIND!r}.")
+    if header["version"] != VERSION:
+        raise ValueError(f"its version is {header['version']!r}, but this lowbit reads version {VERSION}.")
+    fields = header["case"]
+    if fields["op"] not in OPS:
+        raise ValueError(f"its op is {fields['op']!r}, but must be one of {', '.join(OPS)}.")
+    arguments = {name: _decode(value, members) for name, value in fields["arguments"].items()}
+    tiling = fields["tiling"] and Tiling(tuple(fields["tiling"][0]), *map(int, fields["tiling"][1:]))
+    case = Case(**fields | {"arguments": arguments, "tiling": tiling})
+    case.validate(OPS[case.op])
+    return Saved(case, str(header["backend"]), int(header["seed"]))
+
+
+def _bytes_of(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """Not `np.load`, which allocates whatever size a damaged member claims."""
+    with archive.open(name) as member:
+        np.lib.format.read_magic(member)
+        if np.lib.format.read_array_header_1_0(member)[2] != np.uint8:
+            raise ValueError(f"{name} does not hold plain bytes.")
+        return np.frombuffer(member.read(), np.uint8)
+
+
+def _encode(value: Any, members: dict[str, Any]) -> Any:
+    if isinstance(value, QuantizedTensor):
+        arrays = {name: _encode(array, members) for name, array in value.arrays.items()}
+        return {"weights": vars(value) | {"arrays": arrays}}
+    if isinstance(value, np.ndarray):
+        name = f"array{len(members)}"
+        members[name] = np.frombuffer(value.tobytes(), np.uint8)
+        return {"array": name, "dtype": value.dtype.name, "shape": value.shape}
+    if isinstance(value, np.dtype):
+        return {"dtype": value.name}
+    if isinstance(value, list | tuple):
+        return {type(value).__name__: [_encode(item, members) for item in value]}
+    return value
+
+
+def _decode(value: Any, members: dict[str, np.ndarray]) -> Any:
+    match value:
+        case {"weights": w}:
+            arrays = {name: _decode(array, members) for name, array in w["arrays"].items()}
+            if w["format"] in BLOCK_FORMATS:
+                return QuantizedTensor.from_ggml(arrays["data"], w["format"], w["shape"])
+            return QuantizedTensor.from_codes(**arrays, **{name: w[name] for name in w.keys() - {"arrays"}})
+        case {"array": name, "dtype": dtype, "shape": shape}:
+            if len(members[name]) != math.prod(shape) * _dtype(dtype).itemsize:
+                raise ValueError(f"{name} has {len(members[name])} bytes, which is not a {dtype}{shape}.")
+            return members[name].copy().view(_dtype(dtype)).reshape(shape)
+        case {"dtype": dtype}:
+            return _dtype(dtype)
+        case {"list": items}:
+            return [_decode(item, members) for item in items]
+        case {"tuple": items}:
+            return tuple(_decode(item, members) for item in items)
+    return value
+
+
+def _dtype(name: str) -> np.dtype:
+    if name not in (*FLOATS, *INTEGERS):
+        raise ValueError(f"a dtype is {name!r}, but must be one of {', '.join((*FLOATS, *INTEGERS))}.")
+    return np.dtype(name)
