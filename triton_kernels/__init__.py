@@ -7,6 +7,7 @@ from lowbit.triton_kernels.expert_linear import expert_linear
 from lowbit.triton_kernels.linear import linear
 from lowbit.triton_kernels.merge_attention import merge_attention
 from lowbit.triton_kernels.quantize import quantize
+from lowbit.triton_kernels.repeat import repeatable
 from lowbit.triton_kernels.rmsnorm_rope import rmsnorm_rope
 from lowbit.triton_kernels.softmax_topk import softmax_topk, softmax_topk_dense
 from lowbit.triton_kernels.tail_rope import tail_rope
@@ -26,14 +27,14 @@ __all__ = [
 ]
 
 _ops = TorchOps("lowbit_triton")
-attention = _ops.register(attention)
-attention_partial = _ops.register(attention_partial)
-dequantize = _ops.register(dequantize)
-expert_linear = _ops.register(expert_linear)
-linear = _ops.register(linear)
+attention = _ops.register(repeatable(attention))
+attention_partial = _ops.register(repeatable(attention_partial))
+dequantize = _ops.register(repeatable(dequantize))
+expert_linear = _ops.register(repeatable(expert_linear))
+linear = _ops.register(repeatable(linear))
 merge_attention = _ops.register(merge_attention)
 quantize = _ops.register(quantize)
-rmsnorm_rope = _ops.register(rmsnorm_rope)
-softmax_topk = _ops.register(softmax_topk)
-softmax_topk_dense = _ops.register(softmax_topk_dense)
-tail_rope = _ops.register(tail_rope)
+rmsnorm_rope = _ops.register(repeatable(rmsnorm_rope))
+softmax_topk = _ops.register(repeatable(softmax_topk))
+softmax_topk_dense = _ops.register(repeatable(softmax_topk_dense))
+tail_rope = _ops.register(repeatable(tail_rope))

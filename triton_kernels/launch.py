@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -28,7 +28,30 @@ class Card(NamedTuple):
 A100 = Card(80, 108, 163 * 1024)
 H100 = Card(90, 132, 227 * 1024)
 
-_compiled: dict[tuple[Any, ...], tuple[Any, Any, Any, tuple[Any, ...]]] = {}
+
+class Compiled(NamedTuple):
+    """A kernel that is loaded on a GPU."""
+
+    run: Any
+    function: Any
+    metadata: Any
+    constants: tuple[Any, ...]
+
+    def start(self, grid: tuple[int, ...], device_index: int, values: Sequence[Any]) -> None:
+        """`values` has addresses in place of tensors."""
+        x, y, z = (*grid, 1, 1)[:3]
+        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        self.run(x, y, z, stream, self.function, self.metadata, None, None, None, *values, *self.constants)
+
+
+class Launch(NamedTuple):
+    kernel: Compiled
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+
+
+_compiled: dict[tuple[Any, ...], Compiled] = {}
+_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
 _dry_run: ContextVar[tuple[Card, list[Any]] | None] = ContextVar("dry_run", default=None)
 
 
@@ -54,13 +77,23 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
     key: list[Any] = [id(kernel), index, *constants.items()]
     values = _lower(arguments, key)
-    entry = _compiled.get(tuple(key))
-    if entry is None:
-        entry = _compiled[tuple(key)] = _compile(kernel, _gpu(index), arguments, constants)
-    run, function, metadata, constant_values = entry
-    x, y, z = (*grid, 1, 1)[:3]
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    run(x, y, z, stream, function, metadata, None, None, None, *values, *constant_values)
+    compiled = _compiled.get(tuple(key))
+    if compiled is None:
+        compiled = _compiled[tuple(key)] = _compile(kernel, _gpu(index), arguments, constants)
+    compiled.start(grid, index, values)
+    if (launches := _recorded.get()) is not None:
+        launches.append(Launch(compiled, grid, arguments))
+
+
+@contextlib.contextmanager
+def recording_launches() -> Iterator[list[Launch]]:
+    """Yields the launches that are made on a GPU meanwhile."""
+    launches: list[Launch] = []
+    token = _recorded.set(launches)
+    try:
+        yield launches
+    finally:
+        _recorded.reset(token)
 
 
 def card(device: torch.device) -> Card:
@@ -118,15 +151,13 @@ def _lower(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
     return values
 
 
-def _compile(
-    kernel: Any, gpu: Card, arguments: tuple[Any, ...], constants: dict[str, Any]
-) -> tuple[Any, Any, Any, tuple[Any, ...]]:
+def _compile(kernel: Any, gpu: Card, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Compiled:
     constants = _with_pdl(kernel, constants, gpu.capability >= 90)
     with LANGUAGE_LOCK:
         compiled = kernel.run(*arguments, grid=None, warmup=True, **constants)
     run = compiled.run  # this also loads the module, which sets `function`
     values = tuple(constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :])
-    return run, compiled.function, compiled.packed_metadata, values
+    return Compiled(run, compiled.function, compiled.packed_metadata, values)
 
 
 def _launch_without_gpu(
