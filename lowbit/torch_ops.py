@@ -42,7 +42,6 @@ class TorchOps:
         op, call_op, check = self._define(name, kernel), SCHEMAS[name].call, _checker(kernel)
         grad_enabled, dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
 
-        @functools.wraps(kernel)
         def function(*args: Any, **named: Any) -> Any:
             if is_compiling():
                 return call_op(op, *args, **named)
@@ -56,6 +55,7 @@ class TorchOps:
 
         # torch.compile keeps its cache, which has a small limit, on the code object.
         function.__code__ = function.__code__.replace(co_name=name)
+        functools.update_wrapper(function, kernel)
         function.__module__ = kernel.__module__.rpartition(".")[0]  # where pickle finds it
         return cast(Kernel, function)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lowbit.bench.results import Options, Row
 
 # Each is a module of this package with `run(options)`, and DEVICE, the kind of GPU that it needs.
-SUITES = ("linear", "experts", "dequantize", "router", "rope", "attention", "metal")
+SUITES = ("linear", "experts", "dequantize", "router", "rope", "attention", "decode", "metal")
 
 __all__: list[str] = []
 

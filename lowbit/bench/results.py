@@ -34,6 +34,7 @@ class Row:
         host_us: What an eager call costs the host, likewise.
         nbytes: The fewest bytes that the op must move.
         flops: The arithmetic that it must do.
+        weight_bytes: For a whole model, the memory that each implementation's weights take.
     """
 
     op: str
@@ -43,6 +44,7 @@ class Row:
     host_us: dict[str, float] = field(default_factory=dict)
     nbytes: int = 0
     flops: int = 0
+    weight_bytes: dict[str, int] = field(default_factory=dict)
 
 
 class WrongResult(Exception):
@@ -53,6 +55,8 @@ def table(rows: Sequence[Row]) -> Table:
     """The rows of one op. Beside a peer's time stands its ratio to ours, so above 1× we are faster."""
     peers = [name for name in dict.fromkeys(name for row in rows for name in row.device_us) if name != OURS]
     result = Table("case", "shape", title=f"{rows[0].op}, µs per call", box=box.SIMPLE_HEAD, pad_edge=False)
+    if sizes := rows[0].weight_bytes:
+        result.caption = "weights: " + ", ".join(f"{name} {size / 1e9:.2f} GB" for name, size in sizes.items())
     for heading in (OURS, *peers, "TB/s", "TFLOP/s", "host"):
         result.add_column(heading, justify="right")
     for group in dict.fromkeys(row.group for row in rows):

@@ -1,0 +1,75 @@
+import copy
+
+import pytest
+import torch
+
+from lowbit import nn, ref
+from lowbit.nn.backends import kernels_for
+
+
+def with_decoded_weights(dense, packed):
+    for name, layer in packed.named_modules():
+        if isinstance(layer, nn.Linear | nn.Embedding | nn.Experts):
+            values = kernels_for(layer.packed.data, None).dequantize(layer.weight)
+            parent, _, projection = name.rpartition(".")
+            if isinstance(layer, nn.Experts):
+                experts = dense.get_submodule(parent)
+                gate, up = experts.gate_up_proj.data.chunk(2, dim=1)
+                target = {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj.data}[projection]
+            else:
+                target = dense.get_submodule(name).weight.data
+            assert (values - target).norm() < 0.12 * target.norm()
+            target.copy_(values)
+    return dense
+
+
+def formats(model):
+    return {name: layer.weight.format for name, layer in model.named_modules() if hasattr(layer, "packed")}
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "qwen3moe"])
+def test_one_format_for_all(family, tiny, assert_same_logits):
+    dense = tiny(family, packed=False).dense
+    model = copy.deepcopy(dense)
+    assert nn.quantize_model(model, "nf4", nested=True) is model
+    assert_same_logits(model, with_decoded_weights(dense, model))
+    assert all(parameter.ndim == 1 or "mlp.gate." in name for name, parameter in model.named_parameters())
+    assert (model.lm_head.packed is model.model.embed_tokens.packed) == dense.config.tie_word_embeddings
+
+
+def test_the_first_matching_name_chooses_a_layers_format(tiny):
+    model = tiny("llama").dense
+    nn.quantize_model(model, {"*.0.mlp.up_proj": None, "*.down_proj": "Q8_0", "*.0.mlp.*": "nf4"}, block_size=32)
+    assert formats(model) == {
+        "model.layers.0.mlp.gate_proj": "nf4",
+        "model.layers.0.mlp.down_proj": "q8_0",
+        "model.layers.1.mlp.down_proj": "q8_0",
+    }
+    assert model.model.layers[0].mlp.gate_proj.weight.block_size == 32
+
+
+def test_importance_reaches_the_quantiser(device):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 4)).to(device)
+    weight, importance = model[0].weight, torch.rand(64) ** 8
+    nn.quantize_model(model, "iq4_nl", importance={"0": importance})
+    weighted, plain = (ref.quantize(weight, "iq4_nl", importance=each).to(device) for each in (importance, None))
+    assert torch.equal(model[0].packed.data, weighted.arrays["data"])
+    assert not torch.equal(model[0].packed.data, plain.arrays["data"])
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "message"),
+    [
+        ({"*.q_proj": "q8_0", "*.down_proj": "q4_k"}, {}, r"at model.layers.0.mlp.experts.down_proj: .* 256-weight"),
+        ({"*.q_proj": "q8_0", "*.qproj": "q8_0"}, {}, "matches no dense layer"),
+        ({"*.down_proj": "q8_0"}, {}, "all packed or all dense"),
+        ("q9_0", {}, "format is 'q9_0'"),
+        ("q8_0", {"nested": True}, "which no layer gets"),
+        ("q8_0", {"importance": {"head": torch.ones(64)}}, "importance names 'head'"),
+    ],
+)
+def test_an_error_leaves_the_model_as_it_was(format, options, message, tiny):
+    model = tiny("qwen3moe").dense
+    with pytest.raises(ValueError, match=message):
+        nn.quantize_model(model, format, **options)
+    assert not formats(model)
