@@ -55,7 +55,8 @@ def _measure(w: QuantizedTensor, options: Options) -> Iterator[Row]:
             "cuBLAS": host_us(functools.partial(functional.linear, x, dense[0]), calls),
         }
         group = f"{w.format}, {m} row{'s' * (m > 1)}"
-        yield Row("linear", group, f"{n}×{k}", times, host, w.nbytes + 2 * m * (n + k), 2 * m * n * k)
+        nbytes, flops = w.nbytes + 2 * m * (n + k), 2 * m * n * k
+        yield Row("linear", group, f"{n}×{k}", times, host, nbytes, flops, w.format, m)
 
 
 def _time_ggml(folder: Path, x: torch.Tensor, w: QuantizedTensor, expected: torch.Tensor) -> float:

@@ -34,6 +34,7 @@ class Row:
         host_us: What an eager call costs the host, likewise.
         nbytes: The fewest bytes that the op must move.
         flops: The arithmetic that it must do.
+        format, batch: For `linear`, the weights' format and the rows of x.
         weight_bytes: For a whole model, the memory that each implementation's weights take.
     """
 
@@ -44,6 +45,8 @@ class Row:
     host_us: dict[str, float] = field(default_factory=dict)
     nbytes: int = 0
     flops: int = 0
+    format: str = ""
+    batch: int = 0
     weight_bytes: dict[str, int] = field(default_factory=dict)
 
 

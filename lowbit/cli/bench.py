@@ -30,21 +30,28 @@ def bench(
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Weight shapes, such as 4096x4096.")] = None,
     ggml: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds libggml-cuda.so.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also plot linear's speed by rows.")] = None,
 ) -> None:
     """Time the kernels beside their peers on this machine's GPU. Each result is checked before it is timed."""
     suites, formats = choices("--suite", suite, SUITES), choices("--format", format, FORMATS)
     options = Options(formats, [*map(_rows, _items(rows))], [_shape(text, formats) for text in _items(shape)], ggml)
     check_writable("--json", json)
+    check_writable("--plot", plot)
+    if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        refuse(f"--plot is {plot}, but must end in .png, .svg or .pdf.")
+    if plot is not None and suites and "linear" not in suites:
+        refuse("--plot draws the linear suite, which --suite leaves out.")
 
     import torch
 
     from lowbit.bench import peer_ggml
+    from lowbit.bench.plot import plot_linear
     from lowbit.environment import environment
 
     device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
     if device is None:
         refuse("lowbit bench needs a GPU, and torch finds none. Interpreted and emulated kernels are not timed.")
-    for name in suites:
+    for name in [*suites, *(["linear"] if plot else [])]:
         if device_of(name) != device:
             refuse(f"the {name} suite runs on {device_of(name)}, but this machine has {device}.")
     versions = environment()
@@ -68,6 +75,9 @@ def bench(
     finally:
         if json is not None:
             write_json(json, to_json(results, versions))
+    if plot is not None:
+        with refusing_bad_input():
+            plot_linear(results, versions["card"], plot)
 
 
 def _items(values: list[str] | None) -> list[str]:

@@ -18,6 +18,8 @@ def bench(*arguments):
         (["--rows", "1,0"], "--rows is '0', but must be a number from 1 to 65536"),
         (["--shape", "4096"], "--shape is '4096', but must be like 4096x4096"),
         (["--shape", "64x96", "--format", "q5_k"], "k must be a multiple of 256 for q5_k"),
+        (["--plot", "speed.gif"], "must end in .png"),
+        (["--plot", "speed.png", "--suite", "rope"], "--plot draws the linear suite"),
     ],
 )
 def test_a_wrong_call_names_its_cause(arguments, message):
