@@ -97,6 +97,8 @@ def missing(name: str) -> str | None:
     """Why one of our backends cannot run here, or None when it can."""
     if name == "triton" and importlib.util.find_spec("triton") is None:
         return "Triton is not installed; it exists for Linux only"
+    if name == "metal" and importlib.util.find_spec("ziglang") is None:
+        return "ziglang, the emulator's compiler, is not installed"
     return None
 
 
