@@ -7,8 +7,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
+from torch.utils._pytree import tree_leaves
 
 from lowbit import checks
 from lowbit.tensor import QuantizedTensor
@@ -45,6 +47,8 @@ class TorchOps:
         def function(*args: Any, **named: Any) -> Any:
             if is_compiling():
                 return call_op(op, *args, **named)
+            if forward_ad._current_level >= 0:
+                _refuse_tangents(name, tree_leaves((args, named)))
             if dispatch_modes() or (grad_enabled() and _any_requires_grad((*args, *named.values()))):
                 check(*args, **named)
                 return call_op(op, *args, **named)
@@ -100,6 +104,11 @@ class _Autograd:
 
 def _refuse(grad: Tensor, shape: Sequence[int], message: str) -> Tensor:
     raise NotImplementedError(message)
+
+
+def _refuse_tangents(name: str, values: Iterable[Any]) -> None:
+    if any(isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values):
+        raise NotImplementedError(f"{name}: the kernels have no forward-mode derivative.")
 
 
 def _any_requires_grad(values: Iterable[Any]) -> bool:

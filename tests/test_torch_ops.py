@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -214,6 +215,11 @@ def test_scales_and_frequencies_have_no_gradient():
         kernels.linear(floats(64), w).sum().backward()
     with pytest.raises(NotImplementedError, match="no gradient for frequencies"):
         kernels.tail_rope(floats(1, 1, 1, 4), integers(3), floats(2, requires_grad=True)).sum().backward()
+
+
+def test_forward_mode_is_refused():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        kernels.linear(forward_ad.make_dual(floats(64), floats(64)), weights(6, 64))
 
 
 def test_a_quantised_parameter_is_a_constant():

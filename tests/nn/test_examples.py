@@ -15,7 +15,7 @@ def test_generate_prints_the_dense_models_text(tiny, save, capsys):
     path = save(source)
     tokenizer = nn.load_tokenizer(path)
     expected = source.dense.cpu().generate(**tokenizer("cab", return_tensors="pt"), max_new_tokens=3, do_sample=False)
-    runpy.run_path(EXAMPLES / "generate.py")["main"](path, "cab", tokens=3, device="cpu")
+    runpy.run_path(EXAMPLES / "generate.py")["main"](path, "cab", tokens=3, float32=True)
     assert capsys.readouterr().out == tokenizer.decode(expected[0], skip_special_tokens=True) + "\n"
 
 
