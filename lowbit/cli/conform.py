@@ -50,6 +50,7 @@ def conform(
     weights: Annotated[
         Path | None, typer.Option(metavar="FILE.gguf", help="Check dequantize and linear on this file's tensors.")
     ] = None,
+    mutants: Annotated[bool, typer.Option("--mutants", help="Measure the suite itself, on wrong kernels.")] = False,
     jobs: Jobs = None,
     timeout: Timeout = 120,
     failures: Annotated[Path, typer.Option(metavar="FOLDER", help="Where replay files go.")] = Path("failures"),
@@ -59,7 +60,7 @@ def conform(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML page.")] = None,
 ) -> None:
     """Run the same seeded cases on every backend. Exits with 0 on a pass, 1 on a failure and 2 on a wrong call."""
-    if jobs != 0:
+    if jobs != 0 and not mutants:
         start_importing()
     from lowbit.conformance.ops import OPS
     from lowbit.conformance.profiles import PROFILES, defined_ops, profile_cases
@@ -76,6 +77,10 @@ def conform(
         check_writable(option, path)
     if failures.exists() and not failures.is_dir():
         refuse(f"--failures is {failures}, which is a file, but must be a folder.")
+    if mutants:
+        if backend or formats or weights or junit or html or profile == "large":
+            refuse("--mutants goes only with --op, --seed, --cases, --json and --profile quick or full.")
+        raise typer.Exit(_measure_suite(ops or list(OPS), profile, seed, cases, json))
 
     report = Report(seed, profile)
     names = backend_names(backend) or _usable_backends(report)
@@ -135,6 +140,32 @@ def _run(suite: "Suite", recipes: "list[Recipe]", report: "Report") -> None:
     finally:
         report.outcomes = [outcome for index in sorted(finished) for outcome in finished[index]]
         report.partial = len(finished) < len(recipes)
+
+
+def _measure_suite(ops: list[str], profile: str, seed: int, cases: int | None, json: Path | None) -> int:
+    """Gives the exit status."""
+    from lowbit.conformance.backends import missing
+    from lowbit.conformance.mutants import trial
+    from lowbit.conformance.mutants.edits import catalogue
+    from lowbit.conformance.profiles import profile_cases
+
+    if reason := missing("triton"):
+        say(f"Left out the edits to Triton kernels: {reason}.")
+    findings, partial = [], False
+    try:
+        for op in track(ops, "Mutating", console=error_console):
+            edits = [edit for edit in catalogue() if edit.op == op and not missing(edit.language)]
+            with refusing_bad_input():
+                findings += trial.try_edits(edits, profile_cases(profile, [op], (), seed, cases), seed)
+    except KeyboardInterrupt:
+        partial = True
+    console.print(trial.table(findings))
+    problems = [str(finding) for finding in findings if finding.problem]
+    verdict = "PARTIAL" if partial else "FAIL" if problems else "PASS"
+    say("\n".join([*problems, f"{verdict}: {len(findings) - len(problems)} of {len(findings)} kernels judged rightly"]))
+    if json is not None:
+        write_json(json, trial.to_json(findings, seed, profile, partial))
+    return INTERRUPTED if partial else int(bool(problems))
 
 
 def _publish(report: "Report", json: Path | None, junit: Path | None, html: Path | None) -> None:

@@ -96,6 +96,10 @@ class Case:
         outs = (None, *WRITABLE_LAYOUTS * op.takes_out, *[IN_PLACE] * bool(op.in_place))
         if not set(self.layouts.values()) <= set(LAYOUTS) or self.out not in outs:
             raise ValueError(f"{op.name} has no layouts {self.layouts} with out {self.out!r}.")
+        if not all(isinstance(text, str) for text in (self.format, self.label)):
+            raise TypeError(f"the format and the label are {self.format!r} and {self.label!r}, but must be text.")
+        if self.tiling and not (set(self.tiling.arguments) <= set(self.arguments) and self.tiling.copies > 0):
+            raise ValueError(f"{op.name} cannot be tiled as {self.tiling}.")
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,8 @@ def attempt(case: Case, backend: Backend, alternatives: Alternatives) -> Outcome
     if about.reason is not None:
         return about
     try:
-        verdict = _verdict(case, backend, alternatives)
+        with np.errstate(all="ignore"):  # a kernel in NumPy would warn of every NaN that it is given
+            verdict = _verdict(case, backend, alternatives)
     except Unsupported as error:
         return replace(about, reason=str(error) or "unsupported")
     except BrokenContract as broken:

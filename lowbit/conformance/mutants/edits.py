@@ -1,0 +1,112 @@
+"""A mutant or a variant is one edit to the text of a right kernel: one in NumPy, or our own in Triton or Metal."""
+
+import importlib
+import linecache
+import sys
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lowbit.conformance.backends import Backend
+from lowbit.conformance.mutants.kernels import slips
+
+_KERNELS = "lowbit.conformance.mutants.kernels"
+_NUMPY_FILES = {
+    "expert_linear": "linear",
+    "tail_rope": "rope",
+    "rmsnorm_rope": "rope",
+    "softmax_topk_dense": "softmax_topk",
+    "attention_partial": "attention",
+    "merge_attention": "attention",
+}
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replaces `old`, which must occur once, with `new`.
+
+    Attributes:
+        wrong: Whether the suite should fail the result.
+        formats: Those in which the edit has an effect, when it is not all.
+        triton: The module to edit, and then each that imports the one before, up to the op's launcher.
+        metal: The name of the op's launcher and of its shader, whose headers count as part of it.
+    """
+
+    op: str
+    name: str
+    wrong: bool
+    old: str = ""
+    new: str = ""
+    formats: Sequence[str] = ()
+    triton: Sequence[str] = ()
+    metal: str = ""
+
+    @property
+    def language(self) -> str:
+        return "triton" if self.triton else "metal" if self.metal else "numpy"
+
+    def load(self) -> Backend:
+        """The edited kernel, always on the CPU. Nothing that is already imported changes."""
+        if self.triton:
+            first, *importers = (f"lowbit.triton_kernels.{name}" for name in self.triton)
+            return Backend(self.name, _import_over(self._edited(first), importers), "interpreted", "cpu")
+        if self.metal:
+            sources: Any = _fresh("lowbit.metal_kernels.sources")
+            shader = self.apply(sources.shader_source(f"{self.metal}.metal"))
+            original = sources.shader_source
+            sources.shader_source = lambda file: shader if file == f"{self.metal}.metal" else original(file)
+            launcher = _import_over(sources, ["lowbit.metal_kernels.launch", f"lowbit.metal_kernels.{self.metal}"])
+            return Backend(self.name, launcher, "emulated", "cpu")
+        module: Any = self._edited(f"{_KERNELS}.{_NUMPY_FILES.get(self.op, self.op)}")
+        module.slips = slips
+        return Backend(self.name, module, "cpu", None, "numpy")
+
+    def apply(self, source: str) -> str:
+        if self.old and (count := source.count(self.old)) != 1:
+            raise ValueError(f"the edit {self.name!r} of {self.op} needs {self.old!r} once, but found {count}.")
+        return source.replace(self.old, self.new)
+
+    def _edited(self, name: str) -> ModuleType:
+        return _fresh(name, self.apply(_path(name).read_text(encoding="utf-8")))
+
+
+def catalogue() -> list[Edit]:
+    return [
+        Edit(op, name, file == "wrong", **fields)
+        for file in ("wrong", "right")
+        for op, edits in tomllib.loads(Path(__file__).with_name(f"{file}.toml").read_text(encoding="utf-8")).items()
+        for name, fields in edits.items()
+    ]
+
+
+def _path(name: str) -> Path:
+    return Path(str(importlib.import_module(name).__file__))
+
+
+def _fresh(name: str, source: str | None = None) -> ModuleType:
+    """A second copy of a module, from its own text or from `source`."""
+    module = ModuleType(name)
+    module.__file__ = file = str(_path(name))
+    if source is None:
+        source = Path(file).read_text(encoding="utf-8")
+    else:
+        # Triton reads a kernel's text back through `inspect`, which looks here.
+        file = f"{file} (edit {hash(source):x})"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), vars(module))
+    return module
+
+
+def _import_over(module: ModuleType, importers: Sequence[str]) -> ModuleType:
+    """Copy each of `importers` in turn, so that it imports the copies before it. Gives the last."""
+    originals = {name: importlib.import_module(name) for name in (module.__name__, *importers)}
+    try:
+        for name in importers:
+            sys.modules[module.__name__] = module
+            module = _fresh(name)
+    finally:
+        sys.modules.update(originals)
+    return module

@@ -1,0 +1,46 @@
+"""`linear` and `expert_linear`, with the reference's decoders."""
+
+import math
+
+import numpy as np
+
+from lowbit.conformance.oracle import evaluate
+from lowbit.ref.formats import factors
+from lowbit.tensor import QuantizedTensor
+
+TILE = 64
+
+
+def linear(
+    x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None = None, out: np.ndarray | None = None
+) -> np.ndarray:
+    y = _product(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), _decode(w, x.dtype))
+    if bias is not None:
+        y += bias.astype(np.float32)
+    if out is None:
+        out = np.empty((*x.shape[:-1], w.shape[0]), x.dtype)
+    out[...] = y.astype(x.dtype).reshape(out.shape)
+    return out
+
+
+def expert_linear(x: np.ndarray, w: QuantizedTensor, experts: np.ndarray) -> np.ndarray:
+    slots = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*experts.shape, x.shape[-1]))
+    result = np.zeros((*experts.shape, w.shape[1]), np.float32)
+    for expert, weights in enumerate(_decode(w, x.dtype)):
+        chosen = experts == expert
+        result[chosen] = _product(slots[chosen], weights)
+    return result.astype(x.dtype)
+
+
+def _decode(w: QuantizedTensor, dtype: np.dtype) -> np.ndarray:
+    """`dtype` is that of the activations, to which a kernel may round."""
+    values, scales, minima = evaluate(factors, w)
+    return scales * values - minima
+
+
+def _product(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    inputs, k = x.astype(np.float32), x.shape[1]
+    total = np.zeros((len(x), len(weights)), np.float32)
+    for start in range(0, k, TILE):
+        total += inputs[:, start : start + TILE] @ weights[:, start : start + TILE].T
+    return total

@@ -1,0 +1,41 @@
+"""Tiled cases, with few copies so that they run anywhere."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from lowbit import metal_kernels
+from lowbit.conformance.backends import as_backend, load_backend
+from lowbit.conformance.case import arrays_in
+from lowbit.conformance.large import GRID_ROWS, OFFSET_ELEMENTS, PERIOD, large_cases
+from lowbit.conformance.ops import OPS
+from lowbit.conformance.runner import check
+
+
+def with_few_copies(case):
+    return replace(case, gpu_only=False, tiling=case.tiling._replace(copies=3))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_each_op_passes_both_limits_and_a_right_kernel_passes(op):
+    cases = [recipe() for recipe in large_cases([op], ["nf4"] if OPS[op].formats else [], 0)]
+    for rows, elements in zip(cases[::2], cases[1::2]):
+        values = [elements.arguments[name] for name in elements.tiling.arguments]
+        largest = 2 * values[0].arrays["data"].size if "w" in elements.tiling.arguments else 0
+        largest = max(largest, *(array.size for array in arrays_in(values)))
+        assert rows.tiling.copies * PERIOD > GRID_ROWS
+        assert elements.tiling.copies * largest > OFFSET_ELEMENTS
+        assert [outcome.status for outcome in check(with_few_copies(rows), [load_backend("metal")])] == ["passed"]
+
+
+@pytest.mark.parametrize("wrong", [1e3, -1e3, float("nan")])
+def test_one_wrong_element_in_one_copy_fails(wrong):
+    def tail_rope(**arguments):
+        y = metal_kernels.tail_rope(**arguments)
+        y[PERIOD + 1, 0, 0, 0] = wrong
+        return y
+
+    case = with_few_copies(large_cases(["tail_rope"], [], 0)[0]())
+    [outcome] = check(case, [as_backend("kernel", SimpleNamespace(DEVICE="cpu", tail_rope=tail_rope))])
+    assert outcome.failure.detail.startswith("result[1, 0, 0, 0]")

@@ -1,0 +1,41 @@
+import json
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from lowbit.cli import app
+from lowbit.conformance.backends import missing
+from lowbit.conformance.mutants.edits import Edit, catalogue
+from lowbit.conformance.mutants.trial import try_edits
+from lowbit.conformance.ops import OPS
+from lowbit.conformance.runner import random_cases
+
+
+def test_every_edit_still_fits_its_source_and_leaves_the_original_alone():
+    edits = [edit for edit in catalogue() if not missing(edit.language)]
+    backends = [edit.load() for edit in edits]
+    assert all(edit.op in backend.ops for edit, backend in zip(edits, backends))
+    assert not {id(backend.module) for backend in backends} & set(map(id, sys.modules.values()))
+    for wrong in (False, True):
+        assert {edit.op for edit in edits if edit.wrong == wrong} == set(OPS)
+
+
+def test_the_command_catches_edits_in_all_three_languages(tmp_path):
+    result = CliRunner().invoke(app, ["conform", "--mutants", "--op=merge_attention", f"--json={tmp_path / 'json'}"])
+    assert result.exit_code == 0, result.output
+    findings = json.loads((tmp_path / "json").read_text())["findings"]
+    assert {finding["language"] for finding in findings if finding["rule"]} >= {"numpy", "metal"}
+    baselines = {finding["name"]: finding["failed_baselines"] for finding in findings}
+    assert (baselines["unedited"], baselines["shares held in float16"]) == ([], ["assert_close"])
+    assert len(baselines["statistics read in base 2"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("wrong", "new", "problem"),
+    [(True, "exp_sums * np.exp(", "SURVIVED"), (False, "np.exp(", "FALSE ALARM"), (True, "undefined(", "BROKEN")],
+)
+def test_a_misjudged_edit_is_reported(wrong, new, problem):
+    edit = Edit("merge_attention", "edit", wrong, "exp_sums * np.exp(", new)
+    [finding] = try_edits([edit], random_cases(["merge_attention"], (), 0, 3), 0)
+    assert finding.problem == problem

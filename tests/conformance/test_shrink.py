@@ -1,0 +1,40 @@
+import math
+
+import numpy as np
+import pytest
+
+from lowbit import ref
+from lowbit.conformance.case import Case, draw_case
+from lowbit.conformance.ops import OPS
+from lowbit.conformance.runner import random_cases
+from lowbit.conformance.shrink import shrink
+
+NO_DEADLINE = math.inf
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_case_that_always_fails_shrinks_to_the_least_valid_call(op):
+    for recipe in random_cases([op], ["q5_k", "nf4", ""], 0, 2):
+        case = shrink(recipe(), lambda _: True, NO_DEADLINE)
+        case.validate(OPS[op])
+        assert (case.layouts, case.out, case.repeat) == ({}, None, False)
+        sizes = {size for value in case.arguments.values() for size in getattr(value, "shape", ())}
+        assert sizes <= {0, 1, 2, 16, 256}, case  # a pair to rotate, a table of codes, a block
+
+
+def test_the_cause_survives():
+    x = np.random.default_rng(0).standard_normal((2, 33, 3, 10), np.float32)
+    x[1, 20, 2, 7] = np.inf
+    arguments = {"x": x, "positions": np.arange(33, dtype=np.int32), "frequencies": np.ones(5, np.float32)}
+    case = Case("tail_rope", "", "", arguments, layouts={"x": "strided", "positions": "sliced"})
+    small = shrink(case, lambda case: np.isinf(case.arguments["x"]).any() and "x" in case.layouts, NO_DEADLINE)
+    assert (small.arguments["x"].shape, small.layouts) == ((1, 1, 1, 2), {"x": "strided"})
+    assert small.arguments["positions"].tolist() == [20]
+
+
+def test_cut_weights_are_part_of_the_original():
+    case = draw_case(OPS["linear"], "q8_0", 0, 1)
+    whole = np.asarray(ref.dequantize(case.arguments["w"]))
+    last_block = case.arguments["w"].arrays["data"][-1, -34:].tobytes()
+    small = shrink(case, lambda case: last_block in case.arguments["w"].arrays["data"].tobytes(), NO_DEADLINE)
+    np.testing.assert_array_equal(ref.dequantize(small.arguments["w"]), whole[-1:, -32:])
