@@ -6,6 +6,7 @@ import typer
 
 from lowbit.cli.bench import bench
 from lowbit.cli.conform import conform
+from lowbit.cli.doctor import doctor
 from lowbit.cli.inspect import inspect
 from lowbit.cli.replay import replay
 
@@ -14,6 +15,7 @@ app.command()(conform)
 app.command()(replay)
 app.command()(inspect)
 app.command()(bench)
+app.command()(doctor)
 
 
 @app.callback()
