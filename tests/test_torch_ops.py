@@ -12,16 +12,13 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowbit import FORMATS, QuantizedTensor, metal_kernels, ref, torch_gradients
+from lowbit import FORMATS, QuantizedTensor, ref, torch_gradients
 from lowbit.bench.weights import random_weights
+from lowbit.nn.backends import kernels_for
 from lowbit.torch_schemas import SCHEMAS
 
-if torch.cuda.is_available():
-    from lowbit import triton_kernels as kernels
-
-    DEVICE = "cuda"
-else:
-    kernels, DEVICE = metal_kernels, "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+kernels = kernels_for(torch.empty(0, device=DEVICE), None)
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,15 @@ def test_generate_prints_the_dense_models_text(tiny, save, capsys):
     assert capsys.readouterr().out == tokenizer.decode(expected[0], skip_special_tokens=True) + "\n"
 
 
+def test_chat_puts_the_prompt_in_the_files_template(tiny, save, capsys):
+    source, main = tiny("llama"), runpy.run_path(EXAMPLES / "generate.py")["main"]
+    source.metadata["tokenizer.chat_template"] = "[{{ messages[0]['content'] }}]"
+    main(save(source), "[cab]", tokens=3, float32=True)
+    plain = capsys.readouterr().out
+    main(save(source), "cab", tokens=3, float32=True, chat=True)
+    assert "[cab]" + capsys.readouterr().out == plain
+
+
 def test_the_lora_loss_falls(tiny, save, capsys):
     runpy.run_path(EXAMPLES / "lora.py")["main"](save(tiny("llama")), "lighthouse", steps=4)
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]

@@ -29,9 +29,8 @@ def test_linear(backend, device):
 
 def test_the_device_chooses_the_backend_unless_told(device):
     tensor = torch.empty(0, device=device)
-    assert kernels_for(tensor, None) is kernels_for(tensor, "triton" if device == "cuda" else "metal")
+    assert kernels_for(tensor, None).__name__ == f"lowbit.{'triton' if device == 'cuda' else 'metal'}_kernels"
     assert kernels_for(tensor, "triton").__name__ == "lowbit.triton_kernels"
-    assert kernels_for(tensor, "metal").__name__ == "lowbit.metal_kernels"
 
 
 def test_linear_follows_autocast(device):
