@@ -23,29 +23,27 @@ def expert_linear(x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) ->
     if y.numel() == 0:
         return y
     (n_experts, n, k), slots = w.shape, experts.numel()
-    routing = Routing(experts.contiguous(), n_experts, shape[1] if x.ndim == 2 else 1, None)
+    experts, slots_per_row = experts.contiguous(), shape[1] if x.ndim == 2 else 1
     x, out = x.flatten(0, -2), output(y.view(slots, n), None)
 
     # Sorting the slots by expert pays once several share one.
     if slots <= max(8, n_experts) or k == 0 or n_experts == 0:
-        cuda_cores.multiply(x, w, out, 1, routing)
+        multiply, tokens = cuda_cores.multiply, 1
     elif x.dtype == torch.float32:
-        cuda_cores.multiply(x, w, out, cuda_cores.MOST_TOKENS, _sorted(routing, cuda_cores.MOST_TOKENS))
+        multiply, tokens = cuda_cores.multiply, cuda_cores.MOST_TOKENS
     else:
-        tokens = tiled.tile_tokens(cdiv(slots, n_experts))
-        tiled.multiply(x, w, out, tokens, _sorted(routing, tokens))
+        multiply, tokens = tiled.multiply, tiled.tile_tokens(cdiv(slots, n_experts))
+    order = _order(experts, n_experts, tokens) if tokens > 1 else None
+    multiply(x, w, out, tokens, Routing(experts, n_experts, slots_per_row, order))
     return y
 
 
-def _sorted(routing: Routing, tokens: int) -> Routing:
-    """With the order of the slots for tiles of `tokens`. Its length is a bound, as the host never sees the counts."""
-    experts, groups = routing.experts, routing.n_experts + 1
-    order = experts.new_empty((experts.numel() // tokens + groups) * tokens, dtype=torch.int32)
-    launch(
-        _sort, (groups,), experts.device, experts, order, experts.numel(), routing.n_experts,
-        TOKENS=tokens, BLOCK=2048, num_warps=8,
-    )  # fmt: skip
-    return routing._replace(order=order)
+def _order(experts: torch.Tensor, n_experts: int, tokens: int) -> torch.Tensor:
+    """The slots by expert, in tiles of `tokens`. The length is a bound, since the host never sees the counts."""
+    slots, groups = experts.numel(), n_experts + 1
+    order = experts.new_empty((slots // tokens + groups) * tokens, dtype=torch.int32)
+    launch(_sort, (groups,), experts.device, experts, order, slots, n_experts, TOKENS=tokens, BLOCK=2048, num_warps=8)
+    return order
 
 
 @triton.jit(do_not_specialize=["slots", "n_experts"])

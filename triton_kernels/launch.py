@@ -183,7 +183,7 @@ def _with_pdl(kernel: Any, constants: dict[str, Any], available: bool) -> dict[s
 
 @functools.cache
 def _gpu(index: int) -> Card:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)  # torch's stub lacks a field
     if properties.major < 8:
         raise ValueError(
             f"cuda:{index} is a {properties.name} (compute capability {properties.major}.{properties.minor}), "

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -49,7 +49,7 @@ def file_cases(
 
 def _choose_tensors(path: Path, formats: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The names to check by format, and a note for each kind of tensor that is skipped."""
-    chosen, skipped, examples = defaultdict(list), Counter[tuple[str, str]](), {}
+    chosen, skipped = defaultdict(list), defaultdict(list)
     for name, entry in _open(path).entries.items():
         if entry.load is None:
             reason = "lowbit cannot decode it"
@@ -62,11 +62,10 @@ def _choose_tensors(path: Path, formats: Sequence[str]) -> tuple[dict[str, list[
         else:
             chosen[entry.format].append(name)
             continue
-        skipped[entry.format, reason] += 1
-        examples.setdefault((entry.format, reason), name)
+        skipped[entry.format, reason].append(name)
     return chosen, [
-        f"Skipped {number} {format} ({reason}): {examples[format, reason]}{' and others' * (number > 1)}."
-        for (format, reason), number in skipped.items()
+        f"Skipped {len(names)} {format} ({reason}): {names[0]}{' and others' * (len(names) > 1)}."
+        for (format, reason), names in skipped.items()
     ]
 
 

@@ -53,6 +53,11 @@ class Decoder:
     With `unstaged` the loads are hidden from Triton, whose pipeliner would pass them through shared memory.
     """
 
+    small_codes: tl.constexpr
+    partner: tl.constexpr
+    sub_block_size: tl.constexpr  # this and the rest for a GGML format only, beside the offset of each field
+    alignment: tl.constexpr
+
     def __init__(self, name: str, overhang: bool, singly: bool, unstaged: bool) -> None:
         format = FORMATS[name]
         if isinstance(format, BlockFormat):
