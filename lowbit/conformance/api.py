@@ -45,7 +45,8 @@ def conform(
 def assert_conforms(backend: Any, op: str | Sequence[str] = (), **options: Any) -> None:
     """Raise AssertionError if a case fails or every case is skipped. The arguments are those of `conform`."""
     __tracebackhide__ = True  # pytest then shows the caller's line
-    report = conform(backend, op, **{"failures": "failures"} | options)
+    options.setdefault("failures", "failures")
+    report = conform(backend, op, **options)
     if not report.passed:
         raise AssertionError("\n".join([report.summary(), *map(report.describe, report.failures)]))
 

@@ -49,7 +49,7 @@ class PlacedCall:
     def checked(self) -> Any:
         """The result on the host. Raises BrokenContract, or whatever the function raises."""
         before = [(name, placed, placed.buffer.clone()) for name, placed in self.inputs if placed is not self.out]
-        guards = self.out and self.out.bytes_around()
+        guards = None if self.out is None else self.out.bytes_around()
         result = self()
         if self.out is not None and guards is not None:
             if not torch.equal(self.out.bytes_around(), guards):

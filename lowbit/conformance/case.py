@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,20 +121,21 @@ class Recipe:
 def draw_case(op: Op, format: str, seed: int, index: int) -> Case:
     draw = Draw(seed, op.name, format, index)
     arguments = op.cases(draw)
+    # The chance that an argument is not contiguous, and what it is then. Only "strided" gives a vector a stride.
+    plain, mixed = (0.0, ()), (0.6, LAYOUTS[1:])
+    chance, choices = draw.in_turn(plain, plain, mixed, mixed, mixed, (1.0, ("strided",)))
     layouts = {}
-    if draw.chance(0.6):
-        for name, value in arguments.items():
-            if arrays_in(value) and draw.chance(0.6):
-                packed = isinstance(value, QuantizedTensor)
-                layouts[name] = draw.one_of("misaligned", "padded") if packed else draw.one_of(*LAYOUTS[1:])
-            if layouts.get(name) == "broadcast":
-                arguments[name] = map_arrays(_repeat_first, value)
+    for name, value in arguments.items():
+        if arrays_in(value) and draw.chance(chance):
+            layouts[name] = draw.one_of(*(("misaligned", "padded") if isinstance(value, QuantizedTensor) else choices))
+        if layouts.get(name) == "broadcast":
+            arguments[name] = map_arrays(_repeat_first, value)
     out = draw.one_of(*WRITABLE_LAYOUTS) if op.takes_out and draw.chance(0.6) else None
     if op.in_place and layouts.get(op.in_place) != "broadcast" and draw.chance(0.3):
         out = IN_PLACE
-    return Case(
-        op.name, format, f"case {index}", arguments, layouts, out, repeat=draw.chance(0.2), graph=draw.chance(0.25)
-    )
+    case = Case(op.name, format, f"case {index}", arguments, layouts, out, graph=index % 4 == 1)
+    # Rounding to 16 bits mostly hides a change in the order of a sum.
+    return replace(case, repeat=draw.chance(0.35 if case.dtype == "float32" else 0.1))
 
 
 def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:

@@ -32,10 +32,10 @@ class Draw:
     def in_turn(self, *options: T) -> T:
         """Like `one_of`, but every `len(options)` cases go through all the options.
 
-        Every case must make its calls to this in the same order, so put them first.
+        Every case must make its calls to this in the same order, so make none of them under a condition.
         """
         lap, place = divmod(self.index, len(options))
-        order = np.random.default_rng([self._turns.integers(2**32), lap]).permutation(len(options))
+        order = np.random.default_rng([int(self._turns.integers(2**32)), lap]).permutation(len(options))
         return options[order[place]]
 
     def chance(self, probability: float) -> bool:
@@ -69,17 +69,18 @@ class Draw:
     def integers(
         self, shape: Sequence[int], dtype: DTypeLike, low: int, high: int, *, edges: Sequence[int] = ()
     ) -> np.ndarray:
-        """Uniform from `low` to `high` inclusive, with about a quarter of the elements taken from `edges`."""
+        """Uniform from `low` to `high` inclusive, but for some elements from `edges`: all, if there is room."""
         values = np.array(self.random.integers(low, high, tuple(shape), endpoint=True))
         if edges:
-            values = self.sprinkle(values, edges, (values.size + self.random.integers(4)) // 4)
+            quarter = (values.size + int(self.random.integers(4))) // 4
+            values = self.sprinkle(values, edges, max(quarter, min(len(edges), values.size // 2)))
         return values.astype(dtype)
 
     def sprinkle(self, array: np.ndarray, specials: Sequence[float], count: int) -> np.ndarray:
-        """A copy with up to `count` elements replaced by some of `specials`."""
+        """A copy with up to `count` elements replaced by `specials`, which take turns."""
         array = np.array(array)
         if array.size:
-            array.flat[self.random.integers(array.size, size=count)] = self.random.choice(specials, count)
+            array.flat[self.random.integers(array.size, size=count)] = self.random.permutation(specials)  # repeats
         return array
 
     def _texture(self, texture: str, shape: tuple[int, ...]) -> np.ndarray:

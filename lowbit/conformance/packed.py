@@ -16,11 +16,12 @@ from lowbit.tensor import QuantizedTensor
 SCALE_KINDS = ("typical", "exact", "non-finite", "any")
 
 
-def draw_weights(draw: Draw, shape: tuple[int, ...], scales: str) -> QuantizedTensor:
+def draw_weights(draw: Draw, shape: tuple[int, ...], scales: str, *, nested: bool = False) -> QuantizedTensor:
+    """`nested` insists on nested scales in a format that can have them. Otherwise half of them do."""
     format = FORMATS[draw.format]
     if isinstance(format, BlockFormat):
         return _block_weights(draw, format, shape, scales)
-    return _table_weights(draw, format, shape, scales)
+    return _table_weights(draw, format, shape, scales, nested)
 
 
 def whole_blocks(format: str, k: int) -> int:
@@ -37,22 +38,26 @@ def _block_weights(draw: Draw, format: BlockFormat, shape: tuple[int, ...], scal
     exponent = draw.one_of(-20, -16, -12, -8)
     for name in [name for name in ("d", "m") if name in fields]:
         blocks[name][:, 0] = _scales(draw, count, np.dtype(np.float16), exponent + 3 * (name == "m"), scales)
-    if "e" in fields and scales != "any":
+    if "e" in fields and scales == "any":
+        blocks["e"][:, 0] = draw.sprinkle(blocks["e"][:, 0], [255, 255, 255, 254, 2, 0], (count + 1) // 2)
+    elif "e" in fields:
         spread = 0 if scales == "exact" else 2
         blocks["e"][:, 0] = draw.integers([count], np.uint8, 132 + exponent - spread, 132 + exponent + spread)
     return QuantizedTensor.from_ggml(data, format.name, shape)
 
 
-def _table_weights(draw: Draw, format: TableFormat, shape: tuple[int, ...], scales: str) -> QuantizedTensor:
+def _table_weights(
+    draw: Draw, format: TableFormat, shape: tuple[int, ...], scales: str, nested: bool
+) -> QuantizedTensor:
     count, float32 = math.prod(shape), np.dtype(np.float32)
     block_size = draw.one_of(32, 64, 64, draw.one_of(*TABLE_BLOCK_SIZES))
     blocks = -(-count // block_size)
     data = draw.integers([-(-count * format.bits // 8)], np.uint8, 0, 255)
     code = format.code
-    if scales == "exact" or draw.chance(0.25):
+    if draw.in_turn(True, False, False) or scales == "exact":
         code = draw.floats(code.shape, float32, texture="integers" if scales == "exact" else "normal", scale=4)
     exponent = draw.one_of(-12, -6, 0)
-    if scales == "exact" or draw.chance(0.5):
+    if scales == "exact" or (not nested and draw.chance(0.5)):
         absmax = _scales(draw, blocks, float32, exponent, scales)
         return QuantizedTensor.from_codes(data, format.name, shape, absmax=absmax, block_size=block_size, code=code)
     nested_block_size = draw.one_of(32, 256)

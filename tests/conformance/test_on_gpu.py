@@ -18,7 +18,7 @@ def softmax_topk(logits, **options):
     ran.touch()
     return tk.softmax_topk(logits, **options)
 """
-CASES = 5  # of which some are replayed as graphs
+CASES = 7  # the second and the sixth are replayed as graphs
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ CASES = 5  # of which some are replayed as graphs
         ("pass", set()),
         ("logits.sum().item()", {UNCAPTURABLE}),
         ("logits = torch.zeros_like(logits) if torch.cuda.is_current_stream_capturing() else logits", {STALE_GRAPH}),
-        ("ran.exists() or (ran.touch(), logits[torch.tensor([2**20], device='cuda')].sum().item())", {POISONS}),
+        ("ran.exists() or (ran.touch(), torch.zeros(1).cuda()[torch.tensor([9]).cuda()].item())", {POISONS}),
     ],
     ids=["right", "reads on the host", "stale in a graph", "device-side assertion"],
 )

@@ -29,8 +29,8 @@ def quantize(x, format, block_size=64, nested=False, code=None, **_):
 
 
 def linear(x, w, bias=None):
-    if w.format == "int8" or (bias is not None and bias.dtype != x.dtype):
-        raise Unsupported("int8, or a bias of another dtype")
+    if w.format == "int8" or w.nested_block_size not in (None, 256) or (bias is not None and bias.dtype != x.dtype):
+        raise Unsupported("int8, a second-level block other than 256, or a bias of another dtype")
     state = _state(w, x.dtype)
     return bitsandbytes.matmul_4bit(x, w.arrays["data"][:, None], state, bias=bias)
 

@@ -75,11 +75,11 @@ def cases(draw: Draw) -> Arguments:
     values = draw.in_turn("smooth", "smooth", "smooth", "hostile", "range ends", "uniform")
     spoilt = draw.in_turn("nothing", "unseen keys", "unseen keys", "a few elements", "a few elements")
     soft_cap = draw.in_turn(None, None, 0.0, 2.0, 50.0)
+    scale = draw.in_turn(None, None, None, 0.11, 0.11, -0.07, 0.0)
     q_dtype, kv_dtype = draw.one_of(*dtypes)
 
     first, last = _ranges(draw, ranges, shape)
     ends = key_ranges(first, last, shape.batch, shape.q_len, shape.kv_len)
-    scale = draw.one_of(None, None, None, 0.11, 0.11, -0.07, 0.0)
     q_texture, k_texture, v_texture = {"hostile": (None, None, None), "smooth": ("normal", "normal", None)}.get(
         values, ("integers", "integers", "integers")
     )
@@ -87,6 +87,8 @@ def cases(draw: Draw) -> Arguments:
     q = draw.floats((shape.batch, shape.q_len, shape.heads, shape.dim), q_dtype, texture=q_texture, scale=q_size)
     k = draw.floats((shape.batch, shape.kv_len, shape.kv_heads, shape.dim), kv_dtype, texture=k_texture)
     v = draw.floats((*k.shape[:3], shape.v_dim), kv_dtype, texture=v_texture, scale=8)
+    if values == "smooth" and soft_cap and shape.q_len * shape.heads > 1:
+        q[:, -1:, -1:] *= q.dtype.type(128)  # far past the cap, where a tanh made of exp overflows
     if values == "range ends" and shape.dim >= 6:
         _point_at_range_ends(draw, q, k, *ends)
         scale, soft_cap = 256.0, None
@@ -99,10 +101,15 @@ def cases(draw: Draw) -> Arguments:
 
 def partial_cases(draw: Draw) -> Arguments:
     arguments = cases(draw)
-    if arguments["last"] is None:
-        q_len, kv_len = arguments["q"].shape[1], arguments["k"].shape[1]
-        arguments["last"] = np.arange(kv_len - q_len, kv_len, dtype=np.int32)
-    return arguments
+    q, v, first, last = (arguments[name] for name in ("q", "v", "first", "last"))
+    q_len, kv_len = q.shape[1], v.shape[1]
+    last = np.arange(kv_len - q_len, kv_len, dtype=np.int32) if last is None else last
+    if np.shape(last)[-1:] == (q_len,) and q_len > 1 and kv_len > 2:
+        # The last query averages two values. Its probabilities need no rounding, which would hide a rounded `out`.
+        first = np.zeros_like(last) if first is None else first
+        q[:, -1], first[..., -1], last[..., -1] = 0, kv_len - 3, kv_len - 2
+        v[:, -3:-1] = draw.floats(v[:, -3:-1].shape, v.dtype, texture="normal")
+    return arguments | {"first": first, "last": last}
 
 
 def expect(q: np.ndarray, **arguments: Any) -> list[tuple[Expected]]:

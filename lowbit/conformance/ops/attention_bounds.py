@@ -136,7 +136,10 @@ def _out_error(
     absolute = SMALLEST_NORMAL
     if dtype != np.float32:  # the probability may be rounded to q's type
         limits = ml_dtypes.finfo(dtype)
-        relative, absolute = relative + float(limits.eps) / 2, max(absolute, float(limits.smallest_subnormal) / 2)
+        # Two equal keys have probabilities of 1 or 1/2, however a kernel splits and normalises them.
+        nothing_to_round = (_sum(seen) <= 2) & ~_any(exp_error > 0) & np.all(widen(v_size.astype(dtype)) == v_size)
+        relative = relative + np.where(nothing_to_round, 0, float(limits.eps) / 2)
+        absolute = max(absolute, float(limits.smallest_subnormal) / 2)
     error = (np.maximum(highest - exact, exact - lowest) + relative * highest + absolute * seen) @ v_size
     error += 2 * SMALLEST_NORMAL * _sum(seen)
 

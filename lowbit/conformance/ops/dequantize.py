@@ -1,5 +1,7 @@
 """`dequantize` is exact."""
 
+import math
+
 import numpy as np
 
 from lowbit import ref
@@ -12,17 +14,22 @@ from lowbit.tensor import QuantizedTensor
 
 MATRICES = ((3, 23), (5, 96), (7, 1040), (2, 4352))
 OTHER_SHAPES = ((69,), (2, 3, 64), (4097,), (0, 32), (2, 0))
+COUNT = 3
 
 
 def cases(draw: Draw) -> Arguments:
     form = draw.in_turn("matrix", "rows", "other")
     out_dtype = draw.in_turn(*FLOAT_DTYPES)
     scales = draw.in_turn("any", "any", "typical")
-    *outer, k = draw.one_of(*OTHER_SHAPES) if form == "other" else draw.one_of(*MATRICES)
-    arguments = {"w": draw_weights(draw, (*outer, whole_blocks(draw.format, k)), scales), "out_dtype": out_dtype}
+    # How a nested scale is rounded shows only in float32, in a few of many typical scales. Chance would seldom do.
+    nested = draw.index < COUNT and draw.format in TABLE_FORMATS and out_dtype == np.float32
+    shapes = OTHER_SHAPES if form == "other" else MATRICES
+    *outer, k = draw.one_of(*(shape for shape in shapes if not nested or math.prod(shape) > 4096))
+    w = draw_weights(draw, (*outer, whole_blocks(draw.format, k)), "typical" if nested else scales, nested=nested)
+    arguments = {"w": w, "out_dtype": out_dtype}
     if form == "rows":
-        dtype, far = draw.one_of((np.int32, -(2**31)), (np.int64, 2**32 + 1))
-        shape, n = draw.one_of((6,), (2, 3), (6,), ()), outer[0]
+        dtype, far = draw.one_of((np.int32, -(2**31)), (np.int64, 2**32 + 1), (np.int64, -(2**32)))
+        shape, n = draw.one_of((8,), (2, 4), (8,), ()), outer[0]
         arguments["rows"] = draw.integers(shape, dtype, 0, n - 1, edges=(-1, n, n - 1, far))
     return arguments
 
@@ -51,4 +58,6 @@ def subnormal_scales(w: QuantizedTensor) -> np.ndarray:
     return tiny[np.arange(np.prod(w.shape, dtype=int)) // span].reshape(w.shape)
 
 
-DEQUANTIZE = Op("dequantize", cases, expect, count=3, formats=tuple(FORMATS), axes={"w": "outer n k", "rows": "a b"})
+DEQUANTIZE = Op(
+    "dequantize", cases, expect, count=COUNT, formats=tuple(FORMATS), axes={"w": "outer n k", "rows": "a b"}
+)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from lowbit.tensor import QuantizedTensor
 FLOAT32, SIXTEEN_BITS = FLOAT_DTYPES[:1], FLOAT_DTYPES[1:]
 
 # Each line is a regime in which kernels differ: the dtypes of x, its leading axes, and (n, k) before k is rounded up.
-REGIMES = (
+REGIMES: tuple[tuple[tuple[np.dtype, ...], list[Any], list[tuple[int, int]]], ...] = (
     (FLOAT_DTYPES, [(1,), (), (1, 1)], [(1, 32), (4, 4352), (33, 96), (7, 23), (5, 1040)]),
     (SIXTEEN_BITS, [(2,), (3,), (2, 2)], [(33, 96), (15, 2304), (16, 512), (17, 1040), (7, 23)]),
     (SIXTEEN_BITS, [(5,), (2, 4), (9,), (15,), (16,)], [(63, 256), (65, 1056), (4, 2304), (7, 23)]),
@@ -46,6 +47,8 @@ def cases(draw: Draw) -> Arguments:
     regime = draw.in_turn(*REGIMES)
     kind = draw.in_turn("exact", "finite", "non-finite")
     dtypes, batches, matrices = EMPTY if draw.index >= len(REGIMES) and draw.chance(0.05) else regime
+    if draw.format in TABLE_FORMATS:
+        matrices = [*matrices, (7, 23)]  # more often, since only these formats can end a row in mid-block
     (n, k), dtype = draw.one_of(*matrices), draw.one_of(*dtypes)
     x, w = _operands(draw, draw.one_of(*batches), (n, whole_blocks(draw.format, k)), dtype, kind)
     if draw.chance(0.5):
@@ -65,7 +68,7 @@ def expert_cases(draw: Draw) -> Arguments:
     batch = draw.one_of((tokens,), (tokens, top_k))
     x, w = _operands(draw, batch, (n_experts, n, whole_blocks(draw.format, k)), draw.float_dtype(), kind)
     dtype, far = draw.one_of((np.int32, -(2**31)), (np.int64, 2**32 + 1))
-    highest = draw.one_of(0, n_experts - 1, n_experts - 1)
+    highest = 0 if draw.chance(0.8 if tokens > 64 else 0.2) else n_experts - 1  # one expert may fill several tiles
     experts = draw.integers((tokens, top_k), dtype, 0, highest, edges=(-1, n_experts, n_experts - 1, far))
     return {"x": x, "w": w, "experts": experts}
 
@@ -137,7 +140,7 @@ def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> li
 
 def _bound(x: np.ndarray, bias: np.ndarray, terms: list[np.ndarray], code_bias: int, scales: np.ndarray) -> np.ndarray:
     """Each weight is the sum of its `terms`. A kernel may sum those apart, so errors are relative to their sizes."""
-    k, term_sizes = x.shape[-1], sum(map(np.abs, terms))
+    k, term_sizes = x.shape[-1], np.abs(terms).sum(axis=0)
     summed = np.abs(x) @ term_sizes.T + np.abs(bias)
     # The code bias cancels at the end of each sub-block, so its error does not grow with the length of the sum.
     biased = np.abs(x) @ np.abs(code_bias * scales).T

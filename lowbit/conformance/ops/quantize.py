@@ -19,6 +19,7 @@ from lowbit.tensor import QuantizedTensor
 
 MATRIX, OTHER_SHAPES = (9, 1043), ((2, 3, 23), (4097,), (0, 32))
 SEARCHED_SHAPE = (9, 512)  # only one, since a search takes seconds to compile
+COUNT = 3
 LARGEST_HALF = 65504.0
 FORM = "(format number, block size, nested block size, *shape)"
 
@@ -31,6 +32,10 @@ def cases(draw: Draw) -> Arguments:
     options: Arguments = {}
     if draw.format in TABLE_FORMATS:
         block_size = draw.one_of(32, 64, draw.one_of(*TABLE_BLOCK_SIZES))
+        if nested and draw.index < COUNT:
+            # A bad block spoils its second-level block, so it comes exactly when there is another to check.
+            shape, block_size = MATRIX, draw.one_of(32, 64)
+            special_blocks = math.prod(shape) > block_size * TABLE_FORMATS[draw.format].nested_block_size(block_size)
         options = {"block_size": block_size, "nested": nested}
         if draw.chance(0.3):  # unsorted, and with repeated entries
             entries = len(TABLE_FORMATS[draw.format].code)
@@ -41,18 +46,25 @@ def cases(draw: Draw) -> Arguments:
             options["importance"] = np.abs(draw.floats([shape[-1]], np.float32, texture=draw.one_of("wide", "ties")))
     x = draw.floats(shape, dtype, scale=draw.one_of(1.0, 0.02, 2.0**-13))
     if special_blocks:
-        x = _with_special_blocks(draw, x, block_size, huge=not nested)
+        x = _with_special_blocks(draw, x, block_size, nested and draw.format in TABLE_FORMATS)
     return {"x": x, "format": draw.format, **options}
 
 
-def _with_special_blocks(draw: Draw, x: np.ndarray, block_size: int, huge: bool) -> np.ndarray:
-    """Make some blocks zero, tiny or huge, and put a NaN or an Inf in others."""
+def _with_special_blocks(draw: Draw, x: np.ndarray, block_size: int, nested: bool) -> np.ndarray:
+    """Make some blocks zero, tiny, huge or full of ties, and put a NaN or an Inf in others."""
     values = widen(x).ravel()
     starts = draw.random.permutation(range(0, x.size, block_size)).astype(int)
     blocks = [values[start : start + block_size] for start in starts]
-    for block, peak in zip(blocks, draw.random.permutation([0, 1e-11, 1e-30, 1e-39, *([1e12, 3e38] if huge else [])])):
+    for block, peak in zip(
+        blocks, draw.random.permutation([0, 1e-11, 1e-30, 1e-39, *([] if nested else [1e12, 3e38])])
+    ):
         block *= peak / max(np.abs(block).max(), SMALLEST_NORMAL)
-    for block, bad in zip(blocks[::-1][: len(blocks) // 2], draw.random.permutation([np.nan, np.inf, -np.inf])):
+    for block, peak in zip(blocks[6:], (127, -8)):  # q8_0 and q4_0 then have a scale that is a power of two
+        block[:] = (draw.integers(block.shape, np.int8, -8, 7) + 0.5) * 2.0**-10
+        block[0] = peak * 2.0**-10
+    # With nested scales, all in the first second-level block.
+    spoilt = [values[start : start + block_size] for start in np.sort(starts)] if nested else blocks[::-1]
+    for block, bad in zip(spoilt[: len(blocks) // 2], draw.random.permutation([np.nan, np.inf, -np.inf])):
         block[draw.random.integers(len(block))] = bad
     with np.errstate(over="ignore"):
         return values.reshape(x.shape).astype(x.dtype)
@@ -146,4 +158,4 @@ def _blocks(array: np.ndarray, size: int) -> np.ndarray:
 
 
 AXES = {"x": "outer n k", "importance": "k"}
-QUANTIZE = Op("quantize", cases, expect, count=3, formats=tuple(FORMATS), axes=AXES, observe=observe)
+QUANTIZE = Op("quantize", cases, expect, count=COUNT, formats=tuple(FORMATS), axes=AXES, observe=observe)

@@ -45,7 +45,8 @@ def rmsnorm_rope_cases(draw: Draw) -> Arguments:
     x, weight = arguments.pop("x"), None
     if norm != "none":
         weight = draw.floats(x.shape[-1:], non_finite=draw.chance(0.1))
-        x[:, :1, :1] *= x.dtype.type(draw.one_of(1, 0, 2**-10))  # a head for which eps decides the result
+        head = x[:, :1, :1]  # one for which eps decides the result
+        head[np.isfinite(head)] *= x.dtype.type(draw.one_of(1, 0, 2**-10))  # the sign of 0 · Inf depends on the CPU
     return {
         "x": x,
         "weight": weight,
@@ -60,12 +61,15 @@ def _rope_arguments(draw: Draw) -> Arguments:
     shape, (dtype, out_dtype) = draw.in_turn(*SHAPES, None), draw.in_turn(*DTYPE_PAIRS)
     position_dtype, edges = draw.in_turn(*POSITIONS)
     batch, seq, heads, dim, pairs = shape or draw.one_of(*EMPTY_SHAPES)
-    position_shape = draw.one_of((seq,), (batch, seq), (batch, seq), (batch, 1), ())
+    position_shape = draw.in_turn((seq,), (batch, seq), (batch, seq), (batch, seq), (batch, 1), ())
     frequencies = rope_frequencies(2 * pairs, draw.one_of(1e4, 1e6))
     if draw.chance(0.3):
         frequencies = draw.floats((pairs,), np.float32, non_finite=True)
+    x = draw.floats((batch, seq, heads, dim), dtype, scale=draw.one_of(1, 1, 3e4), non_finite=draw.chance(0.6))
+    if out_dtype == np.float16 and dtype != np.float16:
+        x = draw.sprinkle(x, [1e5, -1e5], 2)  # finite, but not in the output
     return {
-        "x": draw.floats((batch, seq, heads, dim), dtype, scale=draw.one_of(1, 1, 3e4), non_finite=draw.chance(0.6)),
+        "x": x,
         "positions": draw.integers(position_shape, position_dtype, 0, draw.one_of(4096, 5_000_000), edges=edges),
         "frequencies": frequencies,
         "out_dtype": None if out_dtype == dtype and draw.chance(0.5) else out_dtype,
