@@ -40,8 +40,8 @@ def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y:
     (m, n), k, is_float32 = y.shape, w.shape[1], x.dtype == torch.float32
     if m == 0 or n == 0:
         return
-    # The vendor's matmul would round a bias of another type to the type of x.
-    bias_fits = bias is None or is_float32 or bias.dtype == x.dtype
+    # On some shapes cuBLAS rounds the product to 16 bits before it adds a bias, which is one rounding too many.
+    bias_fits = bias is None or is_float32
     if m == 1 or k == 0:
         cuda_cores.multiply(x, w, output(y, bias), 1)
     elif m > (MOST_FUSED_FLOAT32_ROWS if is_float32 else MOST_FUSED_ROWS) and bias_fits:

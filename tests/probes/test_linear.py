@@ -71,6 +71,14 @@ def test_no_partial_sum_overflows_when_the_result_fits(backend, m, dtype, value,
 
 
 @every_regime
+def test_the_bias_is_added_before_the_one_rounding(backend, m):
+    x = np.zeros((m, 2304), BFLOAT16)
+    x[:, :257] = 1  # their sum lies between two bfloat16 values
+    y = backend.linear(x, q4_0_of_ones(4, 2304, 1), np.full(4, -256, BFLOAT16))
+    np.testing.assert_array_equal(y.astype(np.float64), np.ones((m, 4)))
+
+
+@every_regime
 def test_float32_is_not_tf32_whatever_torch_is_told(backend, m):
     torch.backends.cuda.matmul.allow_tf32 = True
     try:

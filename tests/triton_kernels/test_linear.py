@@ -62,3 +62,15 @@ def test_several_slabs_give_the_same_as_one(monkeypatch, device, format, k):
     x, bias = torch.eye(k, device=device).repeat(6, 1)[:130], torch.arange(1100.0, device=device)
     monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 400 * k)
     assert torch.equal(tk.linear(x, w, bias), tk.dequantize(w).T.repeat(6, 1)[:130] + bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_bias_is_never_left_to_cublas(monkeypatch, dtype):
+    """The CPU's stand-in for cuBLAS rounds once, so only the choice of kernel can show this without a GPU."""
+    chosen = []
+    for module in (tiled, slabs):
+        monkeypatch.setattr(module, "multiply", lambda *_, module=module: chosen.append(module))
+    x, w = torch.empty(200, 256, dtype=dtype), random_weights("q5_k", (4, 256), "cpu")
+    tk.linear(x, w)
+    tk.linear(x, w, x[0, :4])
+    assert chosen == [slabs, tiled]

@@ -45,10 +45,11 @@ def test_a_last_expert_past_2_to_the_31_bytes_and_65536_slots(tokens):
     require_close("expert_linear", tk.expert_linear(x, w, experts + w.shape[0] - 2), expected, 0.05)
 
 
-@pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=["slabs", "tiled"])
-def test_70000_rows(bias_dtype):
-    w, x, bias = random_weights("q5_k", (64, 256)), activations(70000, 256), activations(64).to(bias_dtype) / 8
-    require_close("linear", tk.linear(x, w, bias), x.float() @ tk.dequantize(w).T + bias, 0.05)
+def test_70000_rows():
+    w, x, bias = random_weights("q5_k", (64, 256)), activations(70000, 256), activations(64).float() / 8
+    expected = x.float() @ tk.dequantize(w).T
+    require_close("slabs", tk.linear(x, w), expected, 0.05)
+    require_close("tiled", tk.linear(x, w, bias), expected + bias, 0.05)
     rows = torch.arange(70000, device="cuda") % 64
     assert torch.equal(tk.dequantize(w, rows=rows), tk.dequantize(w)[rows])
 
