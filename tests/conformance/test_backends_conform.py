@@ -1,0 +1,18 @@
+"""What `lowbit conform` runs by default, as tests."""
+
+import pytest
+
+from lowbit.conformance.backends import BACKENDS, load_backend, missing
+from lowbit.conformance.ops import OPS
+from lowbit.conformance.runner import check, random_cases
+
+
+@pytest.mark.parametrize(
+    ("op", "format"), [(name, format) for name, op in OPS.items() for format in op.formats or [""]]
+)
+def test_every_backend_passes_the_default_cases(op, format):
+    backends = [load_backend(name) for name in BACKENDS if not missing(name)]
+    outcomes = [outcome for recipe in random_cases([op], [format], 0, None) for outcome in check(recipe(), backends)]
+    assert [outcome for outcome in outcomes if outcome.failure] == []
+    assert any(outcome.elements for outcome in outcomes)
+    assert op == "quantize" or {outcome.status for outcome in outcomes} == {"passed"}
