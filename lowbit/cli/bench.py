@@ -13,6 +13,7 @@ from lowbit.cli.common import (
     choices,
     console,
     error_console,
+    items,
     refuse,
     refusing_bad_input,
     say,
@@ -34,7 +35,7 @@ def bench(
 ) -> None:
     """Time the kernels beside their peers on this machine's GPU. Each result is checked before it is timed."""
     suites, formats = choices("--suite", suite, SUITES), choices("--format", format, FORMATS)
-    options = Options(formats, [*map(_rows, _items(rows))], [_shape(text, formats) for text in _items(shape)], ggml)
+    options = Options(formats, [*map(_rows, items(rows))], [_shape(text, formats) for text in items(shape)], ggml)
     check_writable("--json", json)
     check_writable("--plot", plot)
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -78,10 +79,6 @@ def bench(
     if plot is not None:
         with refusing_bad_input():
             plot_linear(results, versions["card"], plot)
-
-
-def _items(values: list[str] | None) -> list[str]:
-    return [item.strip() for value in values or () for item in value.split(",")]
 
 
 def _rows(text: str) -> int:

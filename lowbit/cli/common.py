@@ -42,9 +42,14 @@ def refusing_bad_input() -> Iterator[None]:
         refuse(str(error))
 
 
-def choices(option: str, given: list[str] | None, valid: Collection[str]) -> list[str]:
+def items(given: list[str] | None) -> list[str]:
     """The values of an option that may be repeated or hold commas."""
-    names = [name.strip().lower() for value in given or () for name in value.split(",")]
+    return [item.strip() for value in given or () for item in value.split(",")]
+
+
+def choices(option: str, given: list[str] | None, valid: Collection[str]) -> list[str]:
+    """The distinct `items` of an option, each of which must be valid."""
+    names = [name.lower() for name in items(given)]
     for name in names:
         if name not in valid:
             refuse(f"{option} is {name!r}, but must be one of {', '.join(valid)}.")

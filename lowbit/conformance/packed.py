@@ -9,12 +9,6 @@ from lowbit.conformance.draw import Draw
 from lowbit.formats import FORMATS, TABLE_BLOCK_SIZES, BlockFormat, TableFormat
 from lowbit.tensor import QuantizedTensor
 
-# typical      as in a trained model, from float16 subnormals upwards, of either sign
-# exact        one power of two throughout, and integers in a code table, so that sums can be exact
-# non-finite   typical, but for a few NaNs and Infs
-# any          any bit pattern
-SCALE_KINDS = ("typical", "exact", "non-finite", "any")
-
 
 def draw_weights(draw: Draw, shape: tuple[int, ...], scales: str, *, nested: bool = False) -> QuantizedTensor:
     """`nested` insists on nested scales in a format that can have them. Otherwise half of them do."""
@@ -31,6 +25,13 @@ def whole_blocks(format: str, k: int) -> int:
 
 
 def _block_weights(draw: Draw, format: BlockFormat, shape: tuple[int, ...], scales: str) -> QuantizedTensor:
+    """`scales` is one of:
+
+    typical      as in a trained model, from float16 subnormals upwards, of either sign
+    exact        one power of two throughout, and integers in a code table, so that sums can be exact
+    non-finite   typical, but for a few NaNs and Infs
+    any          any bit pattern
+    """
     count = math.prod(shape) // format.block_size
     data = draw.integers([count * format.block_bytes], np.uint8, 0, 255)
     blocks = data.view(format.layout)
