@@ -50,7 +50,7 @@ class Shader:
         if max(threads) > MAX_GRID_SIZE:
             raise ValueError(f"{self.function}: the input needs {list(threads)} threads, but an axis ends at 2^32 - 1.")
         device = next(buffer.device for buffer in buffers if isinstance(buffer, torch.Tensor))
-        kernel = _compile(self, arguments, device.type)
+        kernel = _kernel(self, arguments, device.type)
         if math.prod(group_size) > kernel.max_threads_per_threadgroup:
             raise RuntimeError(
                 f"{self.function}: a threadgroup has {math.prod(group_size)} threads, "
@@ -84,10 +84,16 @@ def threadgroup_each(*counts: int, size: int) -> dict[str, tuple[int, ...]]:
 
 
 @functools.cache
-def _compile(shader: Shader, arguments: tuple[str, ...], device_type: str) -> Any:
+def _kernel(shader: Shader, arguments: tuple[str, ...], device_type: str) -> Any:
+    return getattr(_library(shader, arguments[:-1], device_type), host_name(shader.function, arguments))
+
+
+@functools.cache
+def _library(shader: Shader, leading: tuple[str, ...], device_type: str) -> Any:
+    """The instantiations that differ only in the last argument, a float type. Three cost little more than one."""
     compile_shader = torch.mps.compile_shader if device_type == "mps" else emulator.compile_shader
-    library = compile_shader(shader_source(shader.file) + instantiation(shader.function, arguments))
-    return getattr(library, host_name(shader.function, arguments))
+    instances = (instantiation(shader.function, types) for types in shader.instances() if types[:-1] == leading)
+    return compile_shader(shader_source(shader.file) + "".join(instances))
 
 
 def _bindable(buffer: Any, device: torch.device) -> Any:

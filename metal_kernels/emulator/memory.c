@@ -50,22 +50,30 @@ static inline bool unordered(Access earlier, Access mine, Space space) {
   return earlier.lane != mine.lane && earlier.time >= logical_clock.simd_barrier[mine.simd][space];
 }
 
-static inline void record(History* bytes, size_t size, bool write, Space space) {
+static inline History after_access(History byte, bool write, Space space) {
   const Access mine = {logical_clock.now, current->builtin[SIMD][0], current->builtin[LANE][0]};
-  for (History* byte = bytes; byte < bytes + size; ++byte) {
-    const bool after_write = unordered(byte->write, mine, space), after_read = unordered(byte->read, mine, space);
-    if (after_write || (write && after_read)) {
-      fail(space == DEVICE ? "race: %s of device memory that another thread %s, with nothing to order the two"
-                           : "missing barrier: %s of threadgroup memory that another thread %s since the last one",
-           verb(write), after_write ? "wrote" : "read");
-    }
-    if (write) {
-      byte->write = mine;
-    } else if (!after_read) {
-      byte->read = mine;
-    } else if (byte->read.time >= logical_clock.group_began) {
-      byte->read = (Access){mine.time, byte->read.simd == mine.simd ? mine.simd : SEVERAL, SEVERAL};
-    }
+  const bool after_write = unordered(byte.write, mine, space), after_read = unordered(byte.read, mine, space);
+  if (after_write || (write && after_read)) {
+    fail(space == DEVICE ? "race: %s of device memory that another thread %s, with nothing to order the two"
+                         : "missing barrier: %s of threadgroup memory that another thread %s since the last one",
+         verb(write), after_write ? "wrote" : "read");
+  }
+  if (write) {
+    byte.write = mine;
+  } else if (!after_read) {
+    byte.read = mine;
+  } else if (byte.read.time >= logical_clock.group_began) {
+    byte.read = (Access){mine.time, byte.read.simd == mine.simd ? mine.simd : SEVERAL, SEVERAL};
+  }
+  return byte;
+}
+
+// The bytes of one value nearly always share their history, and then they share the verdict.
+static inline void record(History* byte, size_t size, bool write, Space space) {
+  for (const History* end = byte + size; byte < end;) {
+    const History before = *byte, after = after_access(before, write, space);
+    do *byte++ = after;
+    while (byte < end && !memcmp(byte, &before, sizeof before));
   }
 }
 

@@ -86,5 +86,6 @@ def mps(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     with MpsFactories():
         yield mock
-    launch._compile.cache_clear()
+    launch._kernel.cache_clear()
+    launch._library.cache_clear()
     launch._placeholder.cache_clear()

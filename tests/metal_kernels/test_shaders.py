@@ -11,7 +11,7 @@ from lowbit.arrays import dtype_name, to_torch
 from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import map_arrays
 from lowbit.conformance.ops import OPS
-from lowbit.conformance.runner import random_cases
+from lowbit.conformance.profiles import profile_cases
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.metal_kernels.emulator import compile_shader
 from lowbit.metal_kernels.export import export
@@ -63,7 +63,7 @@ def test_default_conformance_cases_reach_every_kernel_format_and_type(monkeypatc
             reached[shader] |= {"launched", *arguments}
 
     monkeypatch.setattr(Shader, "_launch", record)
-    for recipe in random_cases(list(OPS), (), 0, None):
+    for recipe in profile_cases("quick", list(OPS), ()):
         if load_backend("metal").supports(case := recipe()):
             getattr(metal_kernels, case.op)(**map_arrays(to_torch, case.arguments))
     missed = {s.function: {"launched"}.union(*s.instances()) - reached[s] for s in Shader.every}
