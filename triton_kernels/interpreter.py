@@ -88,6 +88,7 @@ def _interpreting(name: str, extents: list[tuple[int, int]]) -> Iterator[None]:
         )
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6, NumPy 2.4
         scope.set_attr(tl.constexpr, "__rmod__", lambda self, left: tl.constexpr(left % self.value))
+        scope.set_attr(_BUILDER, "get_bf16", lambda value: _narrow(_BUILDER.get_fp32(value)))
         scope.set_attr(_BUILDER, "cast_impl", _cast)
         scope.set_attr(_BUILDER, "binary_op", _binary_op)
         scope.set_attr(_BUILDER, "create_dot", _dot)
@@ -147,10 +148,10 @@ def _store(name: str, extents: list[tuple[int, int]], pointers: Any, value: Any,
 
 
 def _check_access(action: str, extents: list[tuple[int, int]], pointers: Any, mask: Any) -> None:
-    addresses = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
+    addresses = pointers.data[np.asarray(mask.data, bool)]
     if not addresses.size:
         return
-    size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+    size = max(1, pointers.dtype.element_ty.primitive_bitwidth // 8)
     first, end = int(addresses.min()), int(addresses.max()) + size
     if not any(start <= first and end <= stop for start, stop in extents):
         raise IndexError(f"{action} outside its tensors.")

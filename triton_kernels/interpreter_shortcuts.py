@@ -1,63 +1,75 @@
-"""Spares Triton's interpreter its bookkeeping, which takes ten times as long as the arithmetic. No result changes."""
+"""Spares Triton's interpreter its bookkeeping, which takes ten times as long as the arithmetic. No result changes.
 
-import functools
+What a builtin checks, and the type that it gives, depend only on its signature: the types of its tensors and the values
+of its constants. So the first call of a signature goes through Triton, and later ones straight to NumPy.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-_Semantic = type(interpreter.interpreter_semantic)
+from lowbit.triton_kernels.interpreter_rules import RULES, Compute, Rule
+
+_Tensor, _Constant, _Handle = tl.tensor, tl.constexpr, interpreter.TensorHandle
 _block_type_init, _tensor_init, _numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
 
 # Types are keyed by name, since not all of them can be hashed.
-_block_types: dict[tuple[Any, ...], tl.block_type] = {}
+_signatures: dict[tuple[Any, ...], tuple[Compute | None, dict[str, Any]]] = {}
+_block_type_fields: dict[tuple[Any, ...], dict[str, Any]] = {}
 _tensor_fields: dict[str, dict[str, Any]] = {}
 _numpy_dtypes: dict[str, np.dtype] = {}
 
 
 def install(scope: Any) -> None:
-    """Patch for as long as `scope` lasts."""
-    semantic = interpreter.interpreter_semantic
+    """Patch for as long as `scope` lasts, on top of the interpreter's own patches."""
     # The overflow check ends in an assertion that only runs in debug mode.
-    scope.set_attr(semantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
-    scope.set_attr(semantic, "scalar_constant", _scalar_constant)
-    scope.set_attr(semantic, "broadcast_impl_value", _broadcast)
+    scope.set_attr(interpreter.interpreter_semantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
     scope.set_attr(tl.block_type, "__init__", _init_block_type)
     scope.set_attr(tl.tensor, "__init__", _init_tensor)
     scope.set_attr(interpreter, "_get_np_dtype", _get_numpy_dtype)
+    for name, rule in RULES.items():
+        for owner in (tl, tl.tensor):
+            if name in vars(owner):
+                scope.set_attr(owner, name, _shortcut(name, getattr(owner, name), rule))
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
-def _scalar_constant(value: Any, dtype: tl.dtype) -> tl.tensor:
-    return _Semantic.scalar_constant(interpreter.interpreter_semantic, value, dtype)
+def _shortcut(name: str, builtin: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    def call(*arguments: Any, **named: Any) -> Any:
+        signature: list[Any] = [name, *named]
+        values = []
+        for value in (*arguments, *named.values()) if named else arguments:
+            if type(value) is _Constant:
+                value = value.value
+            if type(value) is _Tensor:
+                signature.append(value.type.name)
+                values.append(value.handle.data)
+            else:
+                signature.append(value if type(value) is int else repr(value))
+                values.append(value)
+        compute, fields = _signatures.get(tuple(signature), (None, {}))
+        if compute is not None:
+            result, handle = object.__new__(_Tensor), object.__new__(_Handle)
+            handle.data, handle.dtype, handle.attr = compute(*values), fields["dtype"], {}
+            result.__dict__ = {**fields, "handle": handle}
+            return result
+        result = builtin(*arguments, **named)
+        if not fields:
+            found = rule(result, *map(tl.core._unwrap_if_constexpr, arguments), **named)
+            _signatures[tuple(signature)] = found, _tensor_fields[result.type.name]
+        return result
 
-
-def _broadcast(left: tl.tensor, right: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    shapes = [operand.handle.data.shape if operand.type.is_block() else () for operand in (left, right)]
-    if shapes[0] == shapes[1]:
-        return left, right
-    shape = np.broadcast_shapes(*shapes) if all(shapes) else shapes[0] or shapes[1]
-    return left if shapes[0] == shape else _expand(left, shape), right if shapes[1] == shape else _expand(right, shape)
-
-
-def _expand(operand: tl.tensor, shape: tuple[int, ...]) -> tl.tensor:
-    data = np.empty(shape, _get_numpy_dtype(operand.dtype))
-    data[...] = operand.handle.data
-    return tl.tensor(interpreter.TensorHandle(data, operand.handle.dtype.scalar), _block_type(operand.dtype, shape))
-
-
-def _block_type(element: tl.dtype, shape: tuple[int, ...]) -> tl.block_type:
-    key = element.name, shape
-    if key not in _block_types:
-        made = object.__new__(tl.block_type)
-        _block_type_init(made, element, list(shape))
-        _block_types[key] = made
-    return _block_types[key]
+    return call
 
 
 def _init_block_type(self: tl.block_type, element_ty: tl.dtype, shape: Any) -> None:
-    vars(self).update(vars(_block_type(element_ty, tuple(getattr(size, "value", size) for size in shape))))
+    key = element_ty.name, *(getattr(size, "value", size) for size in shape)
+    if key not in _block_type_fields:
+        _block_type_init(self, element_ty, shape)
+        _block_type_fields[key] = dict(vars(self))
+    vars(self).update(_block_type_fields[key])
 
 
 def _init_tensor(self: tl.tensor, handle: Any, type: tl.dtype) -> None:
