@@ -31,6 +31,11 @@ def _dtype_name(dtype: Any) -> str:
         return repr(dtype)
 
 
+def cdiv(count: int, size: int) -> int:
+    """How many pieces of `size` it takes to hold `count`."""
+    return -(-count // size)
+
+
 def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 

@@ -16,6 +16,7 @@ MAX_HEAD_SIZE = 512
 MAX_LENGTH = 2**30  # kernels count a sequence's rows and keys in 32 bits
 MAX_NUMBER = 1e30  # for a scale or a cap, which must stay clear of float32's ends when multiplied or divided by
 SEARCHED_FORMATS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
+KERNEL_FORMATS = ("nf4", "fp4", "int8", "q4_0", "q8_0")  # those that Triton and Metal quantise to
 
 Shape = tuple[int, ...]
 
@@ -42,6 +43,14 @@ def quantize(
             raise ValueError(f"quantize: {found.name} takes no importance; only {', '.join(SEARCHED_FORMATS)} do.")
         _vector("quantize", "importance", importance, FLOATS, x.shape[-1], "one weight for each column of x")
     return found, block_size
+
+
+def has_quantize_kernel(format: str) -> None:
+    if format not in KERNEL_FORMATS:
+        raise ValueError(
+            f"quantize: format is {format!r}, but the kernels write only {', '.join(KERNEL_FORMATS)}. "
+            "Use lowbit.ref.quantize."
+        )
 
 
 def unpack(w: QuantizedTensor) -> None:

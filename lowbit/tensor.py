@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lowbit.arrays import AnyArray, describe, dtype_name, is_array, is_torch, to_torch
+from lowbit.arrays import AnyArray, cdiv, describe, dtype_name, is_array, is_torch, to_torch
 from lowbit.formats import BLOCK_FORMATS, TABLE_BLOCK_SIZES, BlockFormat, TableFormat, find_format
+
+ARRAY_NAMES = ("data", "absmax", "code", "nested_absmax", "nested_code", "offset")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +79,7 @@ class QuantizedTensor:
         blocks = _block_count(context, "block_size", block_size, count)
         nested = any(part is not None for part in (nested_absmax, nested_code, nested_block_size, offset))
         arrays = {
-            "data": _part(context, "data", data, "uint8", (-(-count * table.bits // 8),)),
+            "data": _part(context, "data", data, "uint8", (cdiv(count * table.bits, 8),)),
             "absmax": _part(context, "absmax", absmax, "uint8" if nested else "float32", (blocks,)),
             "code": _part(context, "code", code, "float32", (2**table.bits,)),
         }
@@ -148,7 +150,7 @@ def _shape(context: str, shape: Iterable[int]) -> tuple[int, ...]:
 def _block_count(context: str, name: str, block_size: int | None, count: int) -> int:
     if not isinstance(block_size, int | np.integer) or block_size not in TABLE_BLOCK_SIZES:
         raise ValueError(f"{context}: {name} is {block_size!r}, but must be a power of two from 32 to 4096.")
-    return -(-count // int(block_size))
+    return cdiv(count, int(block_size))
 
 
 def _part(context: str, name: str, array: AnyArray, dtype: str, shape: tuple[int, ...]) -> AnyArray:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lowbit import checks
 from lowbit.formats import DEFAULT_TABLE_BLOCK_SIZE, BlockFormat, find_format
-from lowbit.tensor import QuantizedTensor
+from lowbit.tensor import ARRAY_NAMES, QuantizedTensor
 from lowbit.torch_checks import torch_dtype
 
 Function = Callable[..., Any]
@@ -22,7 +22,6 @@ WEIGHTS = (
     "Tensor data, Tensor? absmax, Tensor? code, Tensor? nested_absmax, Tensor? nested_code, Tensor? offset, "
     "str format, SymInt[] shape, SymInt block_size, SymInt? nested_block_size"
 )
-_ARRAYS = ("data", "absmax", "code", "nested_absmax", "nested_code", "offset")
 _ATTENTION = (
     "(Tensor q, Tensor k, Tensor v, Tensor? first, SymInt? first_number, Tensor? last, SymInt? last_number, "
     "float? scale, float? soft_cap)"
@@ -31,12 +30,12 @@ _ATTENTION = (
 
 def flatten(w: QuantizedTensor) -> tuple[Any, ...]:
     """`w` as the arguments in WEIGHTS."""
-    return *(w.arrays.get(name) for name in _ARRAYS), w.format, w.shape, w.block_size, w.nested_block_size
+    return *(w.arrays.get(name) for name in ARRAY_NAMES), w.format, w.shape, w.block_size, w.nested_block_size
 
 
 def unflatten(w: Sequence[Any]) -> QuantizedTensor:
     *arrays, format, shape, block_size, nested_block_size = w
-    named = {name: array for name, array in zip(_ARRAYS, arrays) if array is not None}
+    named = {name: array for name, array in zip(ARRAY_NAMES, arrays) if array is not None}
     return QuantizedTensor(format, tuple(shape), named, block_size, nested_block_size)
 
 
@@ -79,7 +78,7 @@ class Quantize(Schema):
     ) -> QuantizedTensor:
         # Packed weights are constants. Were their scales tied to x, no layer made from a Parameter could be trained.
         arrays = op(x.detach(), format, block_size, bool(nested), None if code is None else code.detach(), importance)
-        found, named = find_format(format, "quantize"), dict(zip(_ARRAYS, arrays))
+        found, named = find_format(format, "quantize"), dict(zip(ARRAY_NAMES, arrays))
         if isinstance(found, BlockFormat):
             return QuantizedTensor(found.name, tuple(x.shape), named, found.block_size)
         size = int(block_size or DEFAULT_TABLE_BLOCK_SIZE)
@@ -89,7 +88,7 @@ class Quantize(Schema):
     @staticmethod
     def run(kernel: Function, x: Tensor, format: str, *options: Any) -> list[Tensor]:
         w = kernel(x, format, **dict(zip(("block_size", "nested", "code", "importance"), options)))
-        return [w.arrays[name] for name in _ARRAYS if name in w.arrays]
+        return [w.arrays[name] for name in ARRAY_NAMES if name in w.arrays]
 
     @staticmethod
     def fake(x: Tensor, format: str, block_size: int | None, nested: bool, *tables: Tensor | None) -> list[Tensor]:

@@ -5,7 +5,8 @@ from typing import TypeAlias
 import torch
 
 from lowbit import checks
-from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, ceil_div, common_device, threadgroup_each
+from lowbit.arrays import cdiv
+from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, common_device, threadgroup_each
 from lowbit.metal_kernels.operands import ELEMENT_TYPES, counting, operand
 from lowbit.metal_kernels.sources import shader_constant
 
@@ -88,7 +89,7 @@ def _attend(
         splits = min(max(kv_len // _KEYS_PER_SPLIT, 1), _MAX_SPLITS)
         _VECTOR[k.dtype, out_dtype](*buffers, **threadgroup_each(heads, q_len, batch, size=splits * LANES))
     else:
-        slabs, tiles = max(ceil_div(v_dim, _SLAB), 1), ceil_div(q_len * heads // kv_heads, _TILE)
+        slabs, tiles = max(cdiv(v_dim, _SLAB), 1), cdiv(q_len * heads // kv_heads, _TILE)
         _TILED[k.dtype, out_dtype](
             *buffers, slabs, **threadgroup_each(slabs * tiles, kv_heads, batch, size=_TILE_THREADS)
         )

@@ -5,7 +5,8 @@ import math
 import torch
 
 from lowbit import checks
-from lowbit.metal_kernels.launch import FLOATS, Shader, ceil_div, common_device, thread_each
+from lowbit.arrays import cdiv
+from lowbit.metal_kernels.launch import FLOATS, Shader, common_device, thread_each
 from lowbit.metal_kernels.operands import operand
 from lowbit.metal_kernels.weights import DECODERS, RUN, weight_buffers
 from lowbit.tensor import QuantizedTensor
@@ -26,6 +27,6 @@ def dequantize(
         rows = rows.reshape(-1)
         count, (n, k) = len(rows), w.shape
     _DEQUANTIZE[w.format, out.dtype](
-        *weight_buffers(w), rows, out, [n, k, *operand(rows)], **thread_each(ceil_div(k, RUN), count)
+        *weight_buffers(w), rows, out, [n, k, *operand(rows)], **thread_each(cdiv(k, RUN), count)
     )
     return out

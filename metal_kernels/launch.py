@@ -63,10 +63,6 @@ def common_device(op: str, **arguments: Any) -> torch.device:
     return torch_checks.common_device(op, ("mps", "cpu"), **arguments)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def simd_group_each(*counts: int) -> dict[str, tuple[int, ...]]:
     """The grid that gives each item a SIMD group: x is the lane, and the other axes are `counts`."""
     return {"threads": (LANES, *counts), "group_size": (LANES, 4, 1)[: 1 + len(counts)]}

@@ -3,18 +3,13 @@
 import torch
 
 from lowbit import checks, torch_checks
-from lowbit.metal_kernels.launch import (
-    FLOATS,
-    Shader,
-    ceil_div,
-    common_device,
-    simd_group_each,
-    threadgroup_each,
-)
-from lowbit.metal_kernels.operands import as_matrix, counting, operand, writing_matrix
+from lowbit.arrays import cdiv
+from lowbit.metal_kernels.launch import FLOATS, Shader, common_device, simd_group_each, threadgroup_each
+from lowbit.metal_kernels.operands import counting, operand
 from lowbit.metal_kernels.sources import shader_constant
 from lowbit.metal_kernels.weights import DECODERS, weight_buffers
 from lowbit.tensor import QuantizedTensor
+from lowbit.torch_matrices import as_matrix, copy_back
 
 _GEMV = Shader("linear.metal", "gemv", DECODERS, FLOATS)
 _GEMM = Shader("linear.metal", "gemm", DECODERS, FLOATS)
@@ -38,8 +33,9 @@ def linear(
         out = torch.empty(shape, dtype=x.dtype, device=device)
     else:
         torch_checks.writable("linear", out, x=x, w=w, bias=bias)
-    with writing_matrix(out) as y:
-        _multiply(as_matrix(x), w, bias, None, y)
+    y = as_matrix(out)
+    _multiply(as_matrix(x), w, bias, None, y)
+    copy_back(out, y)
     return out
 
 
@@ -68,15 +64,15 @@ def _multiply(
 
     if slots <= _MOST_GEMV_ROWS * n_experts:
         batch = _GEMV_SLOTS if experts is None else 1
-        grid = simd_group_each(n, ceil_div(slots, batch))
+        grid = simd_group_each(n, cdiv(slots, batch))
         _GEMV[w.format, x.dtype](*inputs, experts, y, shape + operand(experts), batch, **grid)
         return
     if experts is None:
-        tile_experts, tile_slots, tiles, order = None, None, ceil_div(slots, _TILE), counting(0, _TILE, 1)
+        tile_experts, tile_slots, tiles, order = None, None, cdiv(slots, _TILE), counting(0, _TILE, 1)
     else:
         tile_experts, tile_slots = _group_slots(experts, n_experts)
         tiles, order = len(tile_slots), operand(tile_slots)
-    grid = threadgroup_each(ceil_div(n, _GEMM_COLUMNS), tiles, size=_TILE_THREADS)
+    grid = threadgroup_each(cdiv(n, _GEMM_COLUMNS), tiles, size=_TILE_THREADS)
     _GEMM[w.format, x.dtype](*inputs, tile_experts, y, shape + operand(tile_experts), tile_slots, order, **grid)
 
 

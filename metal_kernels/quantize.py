@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.code_tables import DYNAMIC_MAP
-from lowbit.formats import TABLE_FORMATS, BlockFormat, TableFormat
-from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, ceil_div, common_device, simd_group_each, thread_each
+from lowbit.formats import BlockFormat, TableFormat
+from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, common_device, simd_group_each, thread_each
 from lowbit.tensor import QuantizedTensor
 
-_BLOCKS = {"q4_0": "q4_0", "q8_0": "q8_0"}
-_QUANTIZE_BLOCKS = Shader("quantize.metal", "quantize_blocks", _BLOCKS, FLOATS)
+_QUANTIZE_BLOCKS = Shader("quantize.metal", "quantize_blocks", {"q4_0": "q4_0", "q8_0": "q8_0"}, FLOATS)
 _QUANTIZE_TABLE = Shader("quantize.metal", "quantize_table", {4: "4", 8: "8"}, FLOATS)
 _SORT_TABLE = Shader("quantize.metal", "sort_table")
 _MEAN_OF_FINITE = Shader("quantize.metal", "mean_of_finite")
@@ -28,6 +28,7 @@ def quantize(
 ) -> QuantizedTensor:
     """Pack `x` as `nf4`, `fp4`, `int8`, `q4_0` or `q8_0`. The arguments are those of `lowbit.ref.quantize`."""
     found, block_size = checks.quantize(x, format, block_size, nested, code, importance)
+    checks.has_quantize_kernel(found.name)
     device = common_device("quantize", x=x, code=code, importance=importance)
     if isinstance(found, BlockFormat):
         return _quantize_blocks(x, found)
@@ -40,11 +41,6 @@ def quantize(
 
 
 def _quantize_blocks(x: torch.Tensor, format: BlockFormat) -> QuantizedTensor:
-    if format.name not in _BLOCKS:
-        raise ValueError(
-            f"quantize: format is {format.name!r}, but this backend has kernels only for "
-            f"{', '.join([*TABLE_FORMATS, *_BLOCKS])}. Use lowbit.ref.quantize."
-        )
     blocks = x.numel() // format.block_size
     data = x.new_empty(blocks * format.block_bytes, dtype=torch.uint8)
     _QUANTIZE_BLOCKS[format.name, x.dtype](x.contiguous(), data, **thread_each(blocks))
@@ -57,8 +53,8 @@ def _encode(
     """The packed codes of `x - offset`, and the scale of each block."""
     ascending, codes = torch.empty_like(table), torch.empty_like(table, dtype=torch.uint8)
     _SORT_TABLE(table, ascending, codes, **thread_each(len(table)))
-    data = codes.new_empty(ceil_div(x.numel() * bits, 8))
-    absmax = table.new_empty(ceil_div(x.numel(), block_size))
+    data = codes.new_empty(cdiv(x.numel() * bits, 8))
+    absmax = table.new_empty(cdiv(x.numel(), block_size))
     shape = [x.numel(), block_size, offset is not None]
     _QUANTIZE_TABLE[bits, x.dtype](
         x.contiguous(), offset, ascending, codes, data, absmax, shape, **simd_group_each(len(absmax))

@@ -3,7 +3,8 @@
 import torch
 
 from lowbit import checks
-from lowbit.metal_kernels.launch import FLOATS, Shader, ceil_div, common_device, simd_group_each, thread_each
+from lowbit.arrays import cdiv
+from lowbit.metal_kernels.launch import FLOATS, Shader, common_device, simd_group_each, thread_each
 from lowbit.metal_kernels.operands import operand
 from lowbit.metal_kernels.sources import shader_constant
 from lowbit.torch_checks import torch_dtype
@@ -26,7 +27,7 @@ def tail_rope(
     common_device("tail_rope", x=x, positions=positions, frequencies=frequencies)
     batch, seq, heads, dim = x.shape
     out, shape = _result_and_shape(x, positions, frequencies, out_dtype)
-    grid = thread_each(dim - len(frequencies), ceil_div(heads, _HEADS_PER_THREAD), batch * seq)
+    grid = thread_each(dim - len(frequencies), cdiv(heads, _HEADS_PER_THREAD), batch * seq)
     _TAIL_ROPE[x.dtype, out.dtype](x, positions, frequencies.contiguous(), out, shape, -1.0 if inverse else 1.0, **grid)
     return out
 

@@ -4,7 +4,7 @@ import torch
 
 from lowbit import checks, torch_checks
 from lowbit.metal_kernels.launch import FLOATS, Shader, common_device, simd_group_each
-from lowbit.metal_kernels.operands import as_matrix, writing_matrix
+from lowbit.torch_matrices import as_matrix, copy_back
 
 _SPARSE = Shader("softmax_topk.metal", "softmax_topk", FLOATS)
 _DENSE = Shader("softmax_topk.metal", "softmax_topk_dense", FLOATS)
@@ -34,10 +34,10 @@ def softmax_topk_dense(
     else:
         in_place = out.data_ptr() == logits.data_ptr() and out.stride() == logits.stride()
         torch_checks.writable("softmax_topk_dense", out, logits=None if in_place else logits)
-    rows = as_matrix(logits)
-    with writing_matrix(out) as weights:
-        shape = _shape(rows, k, ties, renormalize)
-        _DENSE[logits.dtype](rows, shape, weights, weights.stride(), **simd_group_each(len(rows)))
+    rows, weights = as_matrix(logits), as_matrix(out)
+    shape = _shape(rows, k, ties, renormalize)
+    _DENSE[logits.dtype](rows, shape, weights, weights.stride(), **simd_group_each(len(rows)))
+    copy_back(out, weights)
     return out
 
 

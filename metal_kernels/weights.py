@@ -6,18 +6,17 @@ import torch
 
 from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
 from lowbit.metal_kernels.sources import shader_constant
-from lowbit.tensor import QuantizedTensor
+from lowbit.tensor import ARRAY_NAMES, QuantizedTensor
 
 RUN = shader_constant("formats/weights.h", "RUN")
 DECODERS = {
     **{name: f"Ggml<{name}>" for name in BLOCK_FORMATS},
     **{name: f"Table<{table.bits}>" for name, table in TABLE_FORMATS.items()},
 }
-_ARRAYS = ("data", "absmax", "code", "nested_absmax", "nested_code", "offset")
 
 
 def weight_buffers(w: QuantizedTensor) -> list[Any]:
-    arrays = [_dense_and_aligned(w.arrays[name], w.format) if name in w.arrays else None for name in _ARRAYS]
+    arrays = [_dense_and_aligned(w.arrays[name], w.format) if name in w.arrays else None for name in ARRAY_NAMES]
     return [*arrays, [size.bit_length() - 1 for size in (w.block_size, w.nested_block_size or 1)]]
 
 

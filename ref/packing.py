@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from lowbit import checks
-from lowbit.arrays import FLOATS, describe, dtype_name, is_array
+from lowbit.arrays import FLOATS, cdiv, describe, dtype_name, is_array
 from lowbit.formats import BLOCK_FORMATS, BlockFormat, TableFormat
 from lowbit.ref.formats import block_parts, table_codes, table_scales
 from lowbit.ref.ggml_blocks import PACKINGS, Unpacked, read_blocks, write_blocks
@@ -79,7 +79,7 @@ def _check_dtypes(parts: Unpacked) -> None:
 def _check_shapes(parts: Unpacked, format: BlockFormat | TableFormat, block_size: int) -> None:
     shape = parts.codes.shape
     if isinstance(format, TableFormat):
-        shapes = [shape, (-(-math.prod(shape) // block_size),), None, None, None]
+        shapes = [shape, (cdiv(math.prod(shape), block_size),), None, None, None]
     else:
         blocks = shape[-1] // block_size
         shapes = [None if like is None else (*shape[:-1], blocks * like.size) for like in _one_block(format)]

@@ -6,11 +6,12 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.flash.kernel import attend
 from lowbit.triton_kernels.flash.plan import FEW_ROWS, choose_tiles, make_plan, needs_float32
 from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, cdiv, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, launch
 from lowbit.triton_kernels.merge_attention import Partial, new_partial
 
 RangeEnd = torch.Tensor | int | None

@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device, torch_dtype
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode
-from lowbit.triton_kernels.launch import DEVICE_KINDS, cdiv, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, launch
 
 THREADS, RUNS = 128, 4
 LARGEST_TILE = THREADS * RUNS * 8

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device
-from lowbit.triton_kernels.launch import DEVICE_KINDS, cdiv, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, launch
 from lowbit.triton_kernels.matmul import cuda_cores, tiled
 from lowbit.triton_kernels.matmul.operands import Routing, output
 

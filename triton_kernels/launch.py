@@ -115,11 +115,6 @@ def compile_only(target: Card) -> Iterator[list[Any]]:
         _dry_run.reset(token)
 
 
-def cdiv(a: int, b: int) -> int:
-    """`triton.cdiv` without its microseconds of dispatch."""
-    return -(-a // b)
-
-
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 

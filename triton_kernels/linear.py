@@ -1,12 +1,11 @@
 """A linear layer over packed weights."""
 
-import math
-
 import torch
 
 from lowbit import checks
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device, writable
+from lowbit.torch_matrices import as_matrix, copy_back
 from lowbit.triton_kernels.launch import DEVICE_KINDS
 from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tiled
 from lowbit.triton_kernels.matmul.operands import output
@@ -28,11 +27,9 @@ def linear(
     if len(shape) == 2:
         _multiply(x, w, bias, out)
         return out
-    m, (n, k) = math.prod(shape[:-1]), w.shape
-    y = out.reshape(m, n)
-    _multiply(x.reshape(m, k), w, bias, y)
-    if y.data_ptr() != out.data_ptr():  # the leading axes of out have no common stride, so y is a copy
-        out.copy_(y.view(shape))
+    y = as_matrix(out)
+    _multiply(as_matrix(x), w, bias, y)
+    copy_back(out, y)
     return out
 
 

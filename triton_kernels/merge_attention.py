@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.intrinsics import INF, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, cdiv, launch, next_power_of_2
+from lowbit.triton_kernels.launch import DEVICE_KINDS, launch, next_power_of_2
 
 Partial = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.formats import TABLE_FORMATS, BlockFormat, TableFormat
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device
-from lowbit.triton_kernels.launch import DEVICE_KINDS, cdiv, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, launch
 
-FORMATS = ("nf4", "fp4", "int8", "q4_0", "q8_0")
 TILE = 2048  # weights per program, unless one block is more
 
 
@@ -29,11 +29,7 @@ def quantize(
 ) -> QuantizedTensor:
     """Pack `x` as `nf4`, `fp4`, `int8`, `q4_0` or `q8_0`. See `lowbit.ref.quantize`, which has every format."""
     found, block_size = checks.quantize(x, format, block_size, nested, code, importance)
-    if found.name not in FORMATS:
-        raise ValueError(
-            f"quantize: format is {found.name!r}, but the Triton kernels write only {', '.join(FORMATS)}. "
-            "Use lowbit.ref.quantize, which runs on a GPU through JAX."
-        )
+    checks.has_quantize_kernel(found.name)
     common_device("quantize", DEVICE_KINDS, x=x, code=code)
     x = x.detach().contiguous()
     if isinstance(found, BlockFormat):

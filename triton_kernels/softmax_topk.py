@@ -4,7 +4,6 @@ A logit and its expert's index share one unsigned key, so that keys are distinct
 no branch, and each expert chosen costs one integer maximum.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -12,9 +11,11 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device, writable
+from lowbit.torch_matrices import as_matrix, copy_back
 from lowbit.triton_kernels.intrinsics import INF, padded, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, cdiv, launch, next_power_of_2
+from lowbit.triton_kernels.launch import DEVICE_KINDS, launch, next_power_of_2
 
 MANY_ROWS = 512
 INDEX_BITS = tl.constexpr((checks.MAX_EXPERTS - 1).bit_length())
@@ -31,7 +32,7 @@ def softmax_topk(
     device = common_device("softmax_topk", DEVICE_KINDS, logits=logits)
     shape = (*logits.shape[:-1], k)
     weights, indices = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
-    _route(_compact, device, _as_rows(logits), (weights, indices), k, ties, renormalize)
+    _route(_compact, device, as_matrix(logits), (weights, indices), k, ties, renormalize)
     return weights, indices
 
 
@@ -46,15 +47,10 @@ def softmax_topk_dense(
     else:
         in_place = out.data_ptr() == logits.data_ptr() and out.stride() == logits.stride()
         writable("softmax_topk_dense", out, logits=None if in_place else logits)
-    rows = _as_rows(out)
-    _route(_dense, device, _as_rows(logits), (rows, rows.stride()), k, ties, renormalize)
-    if rows is not out and rows.data_ptr() != out.data_ptr():  # its leading axes have no common stride
-        out.copy_(rows.view(out.shape))
+    rows = as_matrix(out)
+    _route(_dense, device, as_matrix(logits), (rows, rows.stride()), k, ties, renormalize)
+    copy_back(out, rows)
     return out
-
-
-def _as_rows(x: torch.Tensor) -> torch.Tensor:
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _route(

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
+from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.intrinsics import is_finite, padded, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, cdiv, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, launch
 from lowbit.triton_kernels.rotary import (
     MANY_TOKENS,
     load_angles,

@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from lowbit.arrays import cdiv
 from lowbit.bench.timing import copies_for, device_us
-from lowbit.triton_kernels.launch import cdiv, launch
+from lowbit.triton_kernels.launch import launch
 
 
 def read_us(nbytes: int) -> float:

@@ -14,8 +14,6 @@ from lowbit.nn.surgery import PROJECTIONS, is_embedding, is_experts, is_linear, 
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_KERNEL_FORMATS = (*TABLE_FORMATS, "q4_0", "q8_0")
-
 
 class _Job(NamedTuple):
     weight: Tensor
@@ -126,7 +124,7 @@ def _identity(job: _Job) -> tuple[int, str]:
 
 
 def _pack(job: _Job, backend: str | None) -> PackedWeight:
-    if job.format in _KERNEL_FORMATS:
+    if job.format in checks.KERNEL_FORMATS:
         quantize = kernels_for(job.weight, backend).quantize
     else:
         from lowbit import ref  # late, since it brings in JAX

@@ -4,9 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from lowbit.arrays import cdiv
 from lowbit.triton_kernels.flash.plan import Tiles
 from lowbit.triton_kernels.intrinsics import INF, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import Card, cdiv, launch
+from lowbit.triton_kernels.launch import Card, launch
 from lowbit.triton_kernels.merge_attention import share_of, store_results, weight_of
 
 MOST_SPLITS = 64

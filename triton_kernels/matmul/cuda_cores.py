@@ -4,13 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
+from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.conversions import bytes_under
 from lowbit.triton_kernels.formats.registers import load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run, paired_column
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import cdiv, launch
+from lowbit.triton_kernels.launch import launch
 from lowbit.triton_kernels.matmul.operands import (
     NO_ROUTING,
     SHRINK,

@@ -16,13 +16,14 @@ import torch
 import triton
 import triton.language as tl
 
+from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.conversions import bytes_under
 from lowbit.triton_kernels.formats.registers import concatenate, load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import card, cdiv, launch
+from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
 
 MOST_TOKENS_WITH_LONG_RUNS, MOST_TOKENS = 4, 16

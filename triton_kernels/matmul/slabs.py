@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
+from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.dequantize import LARGEST_TILE, decode_into
-from lowbit.triton_kernels.launch import cdiv
 
 SLAB_WEIGHTS = 2**27
 

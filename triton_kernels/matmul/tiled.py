@@ -12,12 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
+from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.registers import concatenate
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode, paired_column
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import card, cdiv, launch
+from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.operands import (
     NO_ROUTING,
     Output,
