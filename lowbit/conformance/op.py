@@ -11,9 +11,6 @@ from lowbit.conformance.draw import Draw
 
 Arguments = dict[str, Any]
 
-FLOAT32_ROUNDING = 2.0**-24  # the relative error of one rounding to nearest
-SMALLEST_NORMAL = 2.0**-126  # float32 and bfloat16 values below this may be flushed to zero
-
 
 @dataclass(frozen=True)
 class Expected:

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from lowbit.arrays import FLOATS, describe, dtype_name
-from lowbit.conformance.op import SMALLEST_NORMAL, Expected
+from lowbit.conformance.op import Expected
+from lowbit.conformance.roundings import SMALLEST_NORMAL
 
 
 @dataclass(frozen=True)

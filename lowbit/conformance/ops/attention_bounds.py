@@ -9,15 +9,17 @@ import ml_dtypes
 import numpy as np
 
 from lowbit.arrays import BFLOAT16
-from lowbit.conformance.op import FLOAT32_ROUNDING, SMALLEST_NORMAL, Expected
+from lowbit.conformance.op import Expected
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.roundings import (
     DIVISION_ERROR,
     EXPONENT_ERROR,
     FAST_TANH_ERROR,
+    FLOAT32_ROUNDING,
     FUNCTION_ERROR,
     MATRIX_SUM_ERROR,
     OVERFLOW,
+    SMALLEST_NORMAL,
     TANH_ERROR,
     TF32X3_ERROR,
 )

@@ -6,9 +6,10 @@ import numpy as np
 
 from lowbit import ref
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import SMALLEST_NORMAL, Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.conformance.roundings import SMALLEST_NORMAL
 from lowbit.formats import BLOCK_FORMATS, FORMATS, TABLE_FORMATS
 from lowbit.tensor import QuantizedTensor
 

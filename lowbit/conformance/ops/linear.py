@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import FLOAT32_ROUNDING, SMALLEST_NORMAL, Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL, TF32X3_ERROR
 from lowbit.formats import FORMATS, TABLE_FORMATS
 from lowbit.ref.formats import factors
 from lowbit.ref.linear import formula
@@ -128,6 +129,8 @@ def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> li
 
     def result(weights: np.ndarray, terms: list[np.ndarray], code_bias: int = 0) -> Expected:
         bound = _bound(x, bias, terms, code_bias, scales)
+        if dtype == np.float32:  # TF32 holds a 16-bit x whole, and then drops too little to need a term
+            bound += np.where(bound > 0, TF32X3_ERROR * (np.abs(x) @ np.abs(weights).T), 0)
         return Expected(evaluate(formula, x, weights, bias), dtype, bound, non_finite, unspecified)
 
     has_table = w.format in TABLE_FORMATS

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowbit.conformance.draw import Draw
-from lowbit.conformance.op import FLOAT32_ROUNDING, SMALLEST_NORMAL, Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
-from lowbit.conformance.roundings import DIVISION_ERROR, EXPONENT_ERROR, FUNCTION_ERROR, OVERFLOW
+from lowbit.conformance.roundings import (
+    DIVISION_ERROR,
+    EXPONENT_ERROR,
+    FLOAT32_ROUNDING,
+    FUNCTION_ERROR,
+    OVERFLOW,
+    SMALLEST_NORMAL,
+)
 from lowbit.ref.merge_attention import formula
 
 # The number of partials, and the shape of out. One Triton launch merges up to eight.

@@ -3,9 +3,9 @@
 import numpy as np
 
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import FLOAT32_ROUNDING, SMALLEST_NORMAL, Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
-from lowbit.conformance.roundings import DIVISION_ERROR, FUNCTION_ERROR, OVERFLOW
+from lowbit.conformance.roundings import DIVISION_ERROR, FLOAT32_ROUNDING, FUNCTION_ERROR, OVERFLOW, SMALLEST_NORMAL
 from lowbit.ref.rmsnorm_rope import formula as rmsnorm_rope_formula
 from lowbit.ref.tail_rope import angles
 from lowbit.ref.tail_rope import formula as tail_rope_formula

@@ -3,9 +3,15 @@
 import numpy as np
 
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import FLOAT32_ROUNDING, SMALLEST_NORMAL, Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
-from lowbit.conformance.roundings import DIVISION_ERROR, EXPONENT_ERROR, FUNCTION_ERROR
+from lowbit.conformance.roundings import (
+    DIVISION_ERROR,
+    EXPONENT_ERROR,
+    FLOAT32_ROUNDING,
+    FUNCTION_ERROR,
+    SMALLEST_NORMAL,
+)
 from lowbit.ref.softmax_topk import formula
 
 # The shape of the logits, and k. From 512 rows on, a Triton program takes several rows.

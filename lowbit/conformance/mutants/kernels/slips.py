@@ -20,6 +20,12 @@ def tf32(x: np.ndarray) -> np.ndarray:
     return (x.view(np.int32) & -0x2000).view(np.float32)
 
 
+def tf32x3(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b` from three TF32 products. The low parts' own product is dropped."""
+    a_low, b_low = (tf32(x - tf32(x)) for x in (a, b))
+    return np.nan_to_num(a_low @ tf32(b) + tf32(a) @ b_low, posinf=0, neginf=0) + tf32(a) @ tf32(b)
+
+
 def truncated(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A cast that makes bfloat16 by dropping the low half."""
     return ((x.view(np.int32) & -0x10000).view(np.float32) if dtype == BFLOAT16 else x).astype(dtype)
