@@ -7,11 +7,16 @@ from typing import Annotated
 
 import numpy as np
 import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from lowbit.cli.common import printable, refusing_bad_input, say
 from lowbit.formats import BLOCK_FORMATS, FORMATS
 from lowbit.io import Entry, Weights, load_bitsandbytes, load_gguf
 from lowbit.tensor import QuantizedTensor
+
+WIDEST_ROW = 300
 
 
 def inspect(
@@ -84,12 +89,11 @@ def _bits_per_weight(entries: Sequence[Entry]) -> str:
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: set[int]) -> None:
-    """Plain columns: a name is never cut to fit the terminal, so the output can be searched."""
     if not rows:
         return
-    lines = [[printable(cell).replace("\n", r"\n") for cell in row] for row in (headings, *rows)]
-    # One absurd name must not widen every line.
-    widths = [min(max(map(len, column)), 100) for column in zip(*lines)]
-    aligns = [str.rjust if column in numeric else str.ljust for column in range(len(headings))]
-    cells = ([align(cell, width) for align, cell, width in zip(aligns, line, widths)] for line in lines)
-    say("".join("  ".join(line).rstrip() + "\n" for line in cells))
+    columns = (Column(title, justify="right" if i in numeric else "left") for i, title in enumerate(headings))
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell).replace("\n", r"\n"), overflow="fold") for cell in row))
+    # Whatever the terminal's width, a row stays on one line, so that the output can be searched.
+    Console(width=WIDEST_ROW).print(table, "")
