@@ -42,7 +42,9 @@ def conform(
     op: Annotated[list[str] | None, typer.Option(help="Only these ops. Repeat the option or use commas.")] = None,
     backend: Backends = None,
     format: Annotated[list[str] | None, typer.Option(help="Only these weight formats, such as q5_k.")] = None,
-    profile: Annotated[str, typer.Option(help="quick, full (ten times the cases) or large (needs a GPU).")] = "quick",
+    profile: Annotated[
+        str, typer.Option(help="quick, full (10 times the cases), soak (300 times) or large (huge arrays, on a GPU).")
+    ] = "quick",
     seed: Annotated[int, typer.Option(min=0, help="Determines every case.")] = 0,
     cases: Annotated[
         int | None, typer.Option(min=1, max=MAX_CASES, help="Cases for each op and format.", show_default="by op")
@@ -71,14 +73,14 @@ def conform(
     ops, formats = choices("--op", op, OPS), choices("--format", format, FORMATS)
     if profile not in PROFILES:
         refuse(f"--profile is {profile!r}, but must be one of {', '.join(PROFILES)}.")
-    if (weights and profile != "quick") or (cases and profile == "large"):
-        refuse(f"--profile {profile} chooses its own cases, so it takes no {'--weights' if weights else '--cases'}.")
+    if weights and profile != "quick":
+        refuse(f"--profile {profile} chooses its own cases, so it takes no --weights.")
     for option, path in (("--json", json), ("--junit", junit), ("--html", html)):
         check_writable(option, path)
     if failures.exists() and not failures.is_dir():
         refuse(f"--failures is {failures}, which is a file, but must be a folder.")
     if mutants:
-        if backend or formats or weights or junit or html or profile == "large":
+        if backend or formats or weights or junit or html or profile not in ("quick", "full"):
             refuse("--mutants goes only with --op, --seed, --cases, --json and --profile quick or full.")
         raise typer.Exit(_measure_suite(ops or list(OPS), profile, seed, cases, json))
 

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lowbit.conformance.api import assert_conforms, conform
+    from lowbit.conformance.api import assert_conforms, conform, replay
     from lowbit.conformance.backends import Unsupported
     from lowbit.conformance.report import Report
 
-__all__ = ["Report", "Unsupported", "assert_conforms", "conform"]
+__all__ = ["Report", "Unsupported", "assert_conforms", "conform", "replay"]
 
-_HOMES = {"Report": "report", "Unsupported": "backends", "assert_conforms": "api", "conform": "api"}
+_HOMES = {"Report": "report", "Unsupported": "backends", "assert_conforms": "api", "conform": "api", "replay": "api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Collection, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from lowbit.conformance.case import Recipe
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import PROFILES, defined_ops, profile_cases
+from lowbit.conformance.replay_file import load
 from lowbit.conformance.report import Report
 from lowbit.conformance.suite import Suite
 from lowbit.formats import FORMATS
@@ -31,13 +34,14 @@ def conform(
         op, format: Only these. By default, every op that the backend defines and every format.
         cases: For each op and format, in place of the profile's number.
         timeout: Seconds after which a call in a worker counts as hung.
-        failures: A folder. With one, failures are shrunk and saved there for `lowbit replay`.
+        failures: A folder. With one, failures are shrunk and saved there for `replay`.
     """
     ops, formats = _names("op", op, OPS), _names("format", format, FORMATS)
     _names("profile", [profile], PROFILES)
-    isolated = isinstance(backend, str | os.PathLike)
-    given, folder = os.fspath(backend) if isolated else backend, None if failures is None else Path(failures)
-    with Suite([given], int(isolated), timeout, folder, seed) as suite:
+    for name, number, least in (("seed", seed, 0), ("cases", 1 if cases is None else cases, 1)):
+        if not isinstance(number, Integral) or number < least:
+            raise ValueError(f"conform: {name} is {number!r}, but must be an integer from {least} up.")
+    with _suite(backend, timeout, None if failures is None else Path(failures), seed) as suite:
         recipes = profile_cases(profile, defined_ops(ops, suite.backends), formats, seed, cases)
         return Report(seed, profile, [outcome for _, outcomes in suite.run(recipes) for outcome in outcomes])
 
@@ -49,6 +53,19 @@ def assert_conforms(backend: Any, op: str | Sequence[str] = (), **options: Any) 
     report = conform(backend, op, **options)
     if not report.passed:
         raise AssertionError("\n".join([report.summary(), *map(report.describe, report.failures)]))
+
+
+def replay(file: str | Path, backend: Any, *, timeout: float = 120.0) -> Report:
+    """Run a saved case again, as `lowbit replay` does. `backend` and `timeout` are those of `conform`."""
+    case, _, seed = load(Path(file))
+    with _suite(backend, timeout, None, seed) as suite:
+        [(_, outcomes)] = suite.run([Recipe.of(case)])
+    return Report(seed, outcomes=outcomes)
+
+
+def _suite(backend: Any, timeout: float, failures: Path | None, seed: int) -> Suite:
+    isolated = isinstance(backend, str | os.PathLike)
+    return Suite([os.fspath(backend) if isolated else backend], int(isolated), timeout, failures, seed)
 
 
 def _names(argument: str, given: str | Sequence[str], valid: Collection[str]) -> list[str]:

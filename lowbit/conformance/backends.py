@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import torch
 
+from lowbit.checks import KERNEL_FORMATS
 from lowbit.conformance.calls import BrokenContract, PlacedCall, call_on_jax, with_guarded_allocations
 from lowbit.conformance.case import Case, arrays_in
 from lowbit.conformance.op import Expected, Op
 from lowbit.conformance.ops import OPS
 
 BACKENDS = ("ref", "triton", "metal")
-KERNEL_QUANTIZERS = ("nf4", "fp4", "int8", "q4_0", "q8_0")
 _VALID = f"A backend is one of {', '.join(BACKENDS)}, a module's name, or a path to a .py file."
 
 
@@ -62,7 +62,7 @@ class Backend:
             return "a tiled case needs torch tensors"
         if case.gpu_only and not self.on_gpu and self.name != "ref":
             return "needs a GPU"
-        if case.op == "quantize" and self.name in ("triton", "metal") and case.format not in KERNEL_QUANTIZERS:
+        if case.op == "quantize" and self.name in ("triton", "metal") and case.format not in KERNEL_FORMATS:
             return "only the reference quantises to this format"
         return None
 

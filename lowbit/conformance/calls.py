@@ -93,7 +93,7 @@ def call_on_jax(function: Callable[..., Any], case: Case) -> Any:
         array.dtype == np.int64 and (array != array.astype(np.int32)).any() for array in arrays_in(case.arguments)
     )
     with jax.enable_x64(wide):
-        return map_arrays(np.asarray, function(**map_arrays(jax.numpy.asarray, case.arguments)))
+        return map_arrays(np.asarray, function(**map_arrays(jax.device_put, case.arguments)))
 
 
 def replay_as_graph(call: PlacedCall) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from lowbit import checks, ref
 from lowbit.arrays import FLOATS, describe, dtype_name, is_array
-from lowbit.conformance.draw import Draw
+from lowbit.conformance.draw import Draw, Refill
 from lowbit.conformance.memory import LAYOUTS, WRITABLE_LAYOUTS
 from lowbit.conformance.op import Arguments, Op
 from lowbit.tensor import QuantizedTensor
@@ -118,8 +118,9 @@ class Recipe:
         return self.make()
 
 
-def draw_case(op: Op, format: str, seed: int, index: int) -> Case:
-    draw = Draw(seed, op.name, format, index)
+def draw_case(op: Op, format: str, seed: int, index: int, refill: int = 0) -> Case:
+    """A `refill` other than 0 gives the same call on other values."""
+    draw = Refill(seed, op.name, format, index, refill) if refill else Draw(seed, op.name, format, index)
     arguments = op.cases(draw)
     # The chance that an argument is not contiguous, and what it is then. Only "strided" gives a vector a stride.
     plain, mixed = (0.0, ()), (0.6, LAYOUTS[1:])
@@ -133,7 +134,8 @@ def draw_case(op: Op, format: str, seed: int, index: int) -> Case:
     out = draw.one_of(*WRITABLE_LAYOUTS) if op.takes_out and draw.chance(0.6) else None
     if op.in_place and layouts.get(op.in_place) != "broadcast" and draw.chance(0.3):
         out = IN_PLACE
-    case = Case(op.name, format, f"case {index}", arguments, layouts, out, graph=index % 4 == 1)
+    label = f"case {index}, refill {refill}" if refill else f"case {index}"
+    case = Case(op.name, format, label, arguments, layouts, out, graph=index % 4 == 1 and not refill)
     # Rounding to 16 bits mostly hides a change in the order of a sum.
     return replace(case, repeat=draw.chance(0.35 if case.dtype == "float32" else 0.1))
 

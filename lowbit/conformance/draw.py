@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -19,11 +19,11 @@ TEXTURES = ("normal", "normal", "outliers", "wide", "positive", "cancelling", "t
 class Draw:
     """A stream that depends only on the seed, the op, the format and the case's index."""
 
-    def __init__(self, seed: int, op: str, format: str, index: int) -> None:
+    def __init__(self, seed: int, op: str, format: str, index: int, stream: int = 0) -> None:
         self.format = format
         self.index = index
         series = [seed, zlib.crc32(op.encode()), zlib.crc32(format.encode())]
-        self.random = np.random.default_rng([*series, index, 0])
+        self.random = np.random.default_rng([*series, index, stream])
         self._turns = np.random.default_rng([*series, 0, 1])
 
     def one_of(self, *options: T) -> T:
@@ -101,3 +101,19 @@ class Draw:
             case "integers":
                 return np.round(normal)
         raise ValueError(f"texture is {texture!r}, but must be 'integers' or one of {', '.join(TEXTURES)}.")
+
+
+class Refill(Draw):
+    """Makes the choices of a Draw, but fills the arrays from another stream. So its call needs no new compiling."""
+
+    def __init__(self, seed: int, op: str, format: str, index: int, refill: int) -> None:
+        super().__init__(seed, op, format, index)
+        self._values = Draw(seed, op, format, index, stream=1 + refill)
+
+    # Each also draws the original array, which keeps the later choices the same.
+    def floats(self, shape: Sequence[int], dtype: DTypeLike | None = None, **options: Any) -> np.ndarray:
+        return self._values.floats(shape, super().floats(shape, dtype, **options).dtype, **options)
+
+    def integers(self, *arguments: Any, **options: Any) -> np.ndarray:
+        super().integers(*arguments, **options)
+        return self._values.integers(*arguments, **options)

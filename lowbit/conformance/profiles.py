@@ -1,22 +1,42 @@
 """Which cases a run takes."""
 
+import functools
 from collections.abc import Sequence
 
-from lowbit.conformance.case import Recipe
+from lowbit.conformance.case import Case, Recipe, draw_case
 from lowbit.conformance.large import large_cases
 from lowbit.conformance.ops import OPS
-from lowbit.conformance.runner import BackendInfo, random_cases
+from lowbit.conformance.runner import BackendInfo
 
-MULTIPLES = {"quick": 1, "full": 10}  # of each op's default count
-PROFILES = (*MULTIPLES, "large")
+# The multiple of each op's default count, and how many sets of values each of those calls gets.
+RANDOM_PROFILES = {"quick": (1, 1), "full": (10, 1), "soak": (10, 30)}
+PROFILES = (*RANDOM_PROFILES, "large")
+MOST_CASES = 1_000_000
 
 
 def profile_cases(
-    profile: str, ops: Sequence[str], formats: Sequence[str], seed: int, count: int | None
+    profile: str, ops: Sequence[str], formats: Sequence[str] = (), seed: int = 0, count: int | None = None
 ) -> list[Recipe]:
+    """For each op and format, `count` calls or the profile's own number. No `formats` means every case."""
     if profile == "large":
+        if count is not None:
+            raise ValueError("the large profile chooses its own cases, so it takes no number of them.")
         return large_cases(ops, formats, seed)
-    return random_cases(ops, formats, seed, count, MULTIPLES[profile])
+    multiple, fills = RANDOM_PROFILES[profile]
+    counts = {
+        (op, format): OPS[op].count * multiple if count is None else count
+        for op in ops
+        for format in OPS[op].formats or ("",)
+        if not formats or format in formats
+    }
+    if (total := sum(counts.values()) * fills) > MOST_CASES:
+        raise ValueError(f"that makes {total:,} cases, but a run takes at most {MOST_CASES:,}. Use several seeds.")
+    return [
+        Recipe(op, format, functools.partial(_case, op, format, seed, index, refill))
+        for (op, format), calls in counts.items()
+        for index in range(calls)
+        for refill in range(fills)
+    ]
 
 
 def defined_ops(wanted: Sequence[str], backends: Sequence[BackendInfo]) -> list[str]:
@@ -26,3 +46,7 @@ def defined_ops(wanted: Sequence[str], backends: Sequence[BackendInfo]) -> list[
         names = ", ".join(backend.name for backend in backends)
         raise ValueError(f"there is no {absent[0]} in {names}, only {', '.join(defined)}.")
     return list(wanted or defined)
+
+
+def _case(op: str, format: str, seed: int, index: int, refill: int) -> Case:
+    return draw_case(OPS[op], format, seed, index, refill)

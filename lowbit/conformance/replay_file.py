@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shlex
 import zipfile
 import zlib
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 
 from lowbit.arrays import FLOATS
 from lowbit.checks import INTEGERS
-from lowbit.conformance.backends import BACKENDS
 from lowbit.conformance.case import Case, Tiling
 from lowbit.conformance.ops import OPS
 from lowbit.formats import BLOCK_FORMATS
@@ -29,13 +27,13 @@ class Saved(NamedTuple):
     seed: int
 
 
-def save_failure(folder: Path, case: Case, backend: str, seed: int) -> str:
-    """Gives the command that replays it. The name holds the case's digest, so no other failure is overwritten."""
+def save_failure(folder: Path, case: Case, backend: str, seed: int) -> Path:
+    """The file's name holds the case's digest, so no other failure is overwritten."""
     stem = "-".join(filter(None, [case.op, case.format, Path(backend).stem[:40], case.digest()[:8]]))
     path = folder / f"{re.sub(r'[^A-Za-z0-9_-]', '_', stem)}.npz"
     folder.mkdir(parents=True, exist_ok=True)
     save(path, Saved(case, backend, seed))
-    return shlex.join(["lowbit", "replay", str(path), *(() if backend in BACKENDS else ("--backend", backend))])
+    return path
 
 
 def save(path: Path, saved: Saved) -> None:

@@ -1,6 +1,5 @@
 """Runs a case on backends, in this process."""
 
-import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import torch
 
 from lowbit.conformance.backends import Backend, Unsupported, as_backend, describe_error, load_backend
 from lowbit.conformance.calls import BrokenContract, PlacedCall, replay_as_graph
-from lowbit.conformance.case import Case, Recipe, draw_case
+from lowbit.conformance.case import Case, Recipe
 from lowbit.conformance.op import Expected
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.tiling import call_tiled
@@ -86,19 +85,6 @@ class Checker:
         return attempt(self._case, self._backends[backend], self._alternatives)
 
 
-def random_cases(
-    ops: Sequence[str], formats: Sequence[str], seed: int, count: int | None, multiple: int = 1
-) -> list[Recipe]:
-    """For each op and format, `count` cases or a `multiple` of the op's default. No `formats` means every case."""
-    return [
-        Recipe(name, format, functools.partial(_random_case, name, format, seed, index))
-        for name in ops
-        for format in OPS[name].formats or ("",)
-        if not formats or format in formats
-        for index in range(OPS[name].count * multiple if count is None else count)
-    ]
-
-
 def check(case: Case, backends: Sequence[Backend]) -> list[Outcome]:
     alternatives = expectation(case)
     return [attempt(case, backend, alternatives) for backend in backends]
@@ -152,7 +138,3 @@ def _verdict(case: Case, backend: Backend, alternatives: Alternatives) -> Verdic
 
 def _about(case: Case) -> Outcome:
     return Outcome(case.op, case.format, case.label, case.dtype, str(case))
-
-
-def _random_case(op: str, format: str, seed: int, index: int) -> Case:
-    return draw_case(OPS[op], format, seed, index)

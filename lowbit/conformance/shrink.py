@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ def shrink(case: Case, still_fails: Callable[[Case], bool], seconds: float = SEC
         return still_fails(candidate)
 
     cuts = [functools.partial(_cuts, axis=axis) for axis in _sizes(case)]
-    steps: list[Step] = [_plainer_calls, _fewer_items, *cuts, _default_options, _plainer_values]
+    steps: list[Step] = [_plainer_calls, _fewer_items, *cuts, _default_options, _plainer_values, _joint_cuts]
     while True:
         start = case
         for step in steps:
@@ -87,21 +88,31 @@ def _plainer_values(case: Case) -> Iterator[Case]:
 
 
 def _cuts(case: Case, axis: str) -> Iterator[Case]:
-    size = _sizes(case).get(axis, 0)
     unit = BLOCK_FORMATS[case.format].block_size if axis == "k" and case.format in BLOCK_FORMATS else 1
+    return (_cut(case, axis, part) for part in _parts(_sizes(case).get(axis, 0), unit))
 
-    def cut(name: str, part: slice, array: Any) -> Any:
+
+def _joint_cuts(case: Case) -> Iterator[Case]:
+    """Halves two axes at once, for those that belong together, as channels do with their frequencies."""
+    even = [(axis, size // 2) for axis, size in _sizes(case).items() if size and size % 2 == 0 and axis != "k"]
+    for (one, half), (other, other_half) in itertools.combinations(even, 2):
+        yield _cut(_cut(case, one, slice(half)), other, slice(other_half))
+        yield _cut(_cut(case, one, slice(half, None)), other, slice(other_half, None))
+
+
+def _cut(case: Case, axis: str, part: slice) -> Case:
+    size, arguments = _sizes(case)[axis], dict(case.arguments)
+
+    def cut(name: str, array: Any) -> Any:
         # An axis of another length is broadcast, and stays whole.
         axes = zip(_axes(case, name, array), array.shape)
         index = tuple(part if found == (axis, size) else slice(None) for found in axes)
         return _cut_weights(array, index) if isinstance(array, QuantizedTensor) else np.array(array[index])
 
-    for part in _parts(size, unit):
-        arguments = dict(case.arguments)
-        for name in OPS[case.op].axes.keys() & arguments.keys():
-            value, cut_one = arguments[name], functools.partial(cut, name, part)
-            arguments[name] = cut_one(value) if isinstance(value, QuantizedTensor) else map_arrays(cut_one, value)
-        yield replace(case, arguments=arguments)
+    for name in OPS[case.op].axes.keys() & arguments.keys():
+        value, cut_one = arguments[name], functools.partial(cut, name)
+        arguments[name] = cut_one(value) if isinstance(value, QuantizedTensor) else map_arrays(cut_one, value)
+    return replace(case, arguments=arguments)
 
 
 def _parts(size: int, unit: int) -> list[slice]:

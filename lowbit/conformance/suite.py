@@ -1,17 +1,20 @@
-"""Shares cases among workers, and turns a failure into a small saved case."""
+"""Runs cases in workers, and turns a failure into a small saved case."""
 
 import functools
 import queue
+import shlex
 import threading
-from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from lowbit.conformance.backends import BACKENDS
 from lowbit.conformance.case import Case, Recipe
+from lowbit.conformance.oracle import QUICK_XLA_FLAGS
 from lowbit.conformance.replay_file import save_failure
 from lowbit.conformance.runner import CRASHES, HANGS, POISONS, UNCAPTURABLE, BackendInfo, Checker, Outcome
+from lowbit.conformance.schedule import Schedule
 from lowbit.conformance.shrink import shrink
 from lowbit.conformance.verdict import Failure
 from lowbit.conformance.workers import InProcess, Worker, WorkerHung, WorkerLost
@@ -34,8 +37,10 @@ class Suite:
         self, backends: Sequence[Any], jobs: int, timeout: float, failures: Path | None = None, seed: int = 0
     ) -> None:
         make = functools.partial(Checker, list(backends))
-        self._workers: list[AnyWorker] = [Worker(make) for _ in range(jobs)] or [InProcess(make)]
-        self._timeout, self._failures, self._seed = timeout, failures, seed
+        # XLA's flags hold for a whole process, and someone else's kernel must compile as it does for them.
+        environment = {"XLA_FLAGS": QUICK_XLA_FLAGS} if all(name in BACKENDS for name in backends) else {}
+        self._workers: list[AnyWorker] = [Worker(make, environment) for _ in range(jobs)] or [InProcess(make)]
+        self._given, self._timeout, self._failures, self._seed = backends, timeout, failures, seed
         self._first_failures: dict[tuple[str, str, str], Outcome] = {}
         try:
             self.backends: list[BackendInfo] = self._workers[0].call("describe", timeout=IMPORT_TIMEOUT)
@@ -116,29 +121,13 @@ class Suite:
             case = shrink(case, still_fails)
         outcome = replace(outcome, failure=failure, shrunk=case.with_values())
         try:
-            return replace(outcome, replay=save_failure(self._failures, case, outcome.backend, self._seed))
+            path = save_failure(self._failures, case, outcome.backend, self._seed)
         except OSError as error:
             return replace(outcome, replay=f"not saved: {error}")
+        return replace(outcome, replay=_how_to_replay(path, self._given[backend]))
 
 
-class Schedule:
-    """Gives a worker all the cases of one op and format, which share compiled code, until only begun ones are left."""
-
-    def __init__(self, recipes: Sequence[Recipe]) -> None:
-        groups = defaultdict[tuple[str, str], deque[int]](deque)
-        for index, recipe in enumerate(recipes):
-            groups[recipe.op, recipe.format].append(index)
-        self._groups, self._lock = list(groups.values()), threading.Lock()
-        # Longest first, so that the workers finish together.
-        self._fresh = deque(sorted(self._groups, key=len, reverse=True))
-
-    def share(self) -> Iterator[int]:
-        """One worker's cases."""
-        group = deque[int]()
-        while True:
-            with self._lock:
-                group = group or (self._fresh.popleft() if self._fresh else max(self._groups, key=len))
-                if not group:
-                    return
-                index = group.popleft()
-            yield index
+def _how_to_replay(path: Path, backend: Any) -> str:
+    if not isinstance(backend, str):  # an object, which no command can name
+        return f"lowbit.conformance.replay({str(path)!r}, backend)"
+    return shlex.join(["lowbit", "replay", str(path), *(() if backend in BACKENDS else ("--backend", backend))])

@@ -62,10 +62,13 @@ class InProcess:
 
 
 class Worker:
-    """Calls methods of what `make` returns. The process starts with the first call, and again after it is lost."""
+    """Calls methods of what `make` returns. The process starts with the first call, and again after it is lost.
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._make, self._closed, self._lock = make, False, threading.Lock()
+    `environment` holds defaults for the variables that the user has not set.
+    """
+
+    def __init__(self, make: Callable[[], Any], environment: dict[str, str]) -> None:
+        self._make, self._environment, self._closed, self._lock = make, environment, False, threading.Lock()
         self._process: Any = None
 
     @property
@@ -110,7 +113,7 @@ class Worker:
             if self._process is None:
                 start_importing()
                 self._pipe, theirs = _CONTEXT.Pipe()
-                process = _CONTEXT.Process(target=_serve, args=(self._make, theirs))
+                process = _CONTEXT.Process(target=_serve, args=(self._make, self._environment, theirs))
                 process.start()
                 self._process = process
                 theirs.close()
@@ -122,12 +125,12 @@ def _describe_exit(code: int) -> str:
     return f"the process exited with status {code}"
 
 
-def _serve(make: Callable[[], Any], pipe: Connection) -> None:
+def _serve(make: Callable[[], Any], environment: dict[str, str], pipe: Connection) -> None:
     import torch
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.update({"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **environment, **os.environ})
     torch.set_num_threads(1)
     subject = None
     while True:

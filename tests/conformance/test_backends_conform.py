@@ -4,7 +4,8 @@ import pytest
 
 from lowbit.conformance.backends import BACKENDS, load_backend, missing
 from lowbit.conformance.ops import OPS
-from lowbit.conformance.runner import check, random_cases
+from lowbit.conformance.profiles import profile_cases
+from lowbit.conformance.runner import check
 
 
 @pytest.mark.parametrize(
@@ -12,7 +13,7 @@ from lowbit.conformance.runner import check, random_cases
 )
 def test_every_backend_passes_the_default_cases(op, format):
     backends = [load_backend(name) for name in BACKENDS if not missing(name)]
-    outcomes = [outcome for recipe in random_cases([op], [format], 0, None) for outcome in check(recipe(), backends)]
+    outcomes = [outcome for recipe in profile_cases("quick", [op], [format]) for outcome in check(recipe(), backends)]
     assert [outcome for outcome in outcomes if outcome.failure] == []
     assert any(outcome.elements for outcome in outcomes)
     assert op == "quantize" or {outcome.status for outcome in outcomes} == {"passed"}

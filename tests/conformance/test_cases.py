@@ -1,17 +1,19 @@
 """A case depends on its seed, op, format and index, and on nothing else."""
 
 import hashlib
+import itertools
 
 import pytest
 
-from lowbit.conformance.case import Recipe
+from lowbit.checks import KERNEL_FORMATS
+from lowbit.conformance.case import Recipe, arrays_in, draw_case
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import profile_cases
-from lowbit.conformance.suite import Schedule
+from lowbit.conformance.schedule import Schedule
 
 
-def digests(profile="quick", ops=tuple(OPS), formats=(), seed=0):
-    cases = (recipe() for recipe in profile_cases(profile, ops, formats, seed, None))
+def digests(profile="quick", ops=tuple(OPS), formats=(), seed=0, count=None):
+    cases = (recipe() for recipe in profile_cases(profile, ops, formats, seed, count))
     return {(case.op, case.format, case.label): case.digest() for case in cases}
 
 
@@ -32,7 +34,24 @@ def test_a_filter_changes_no_case_and_full_extends_quick(quick):
     assert not set(digests(ops=["linear"], formats=["q5_k"], seed=1).values()) & set(chosen.values())
 
 
-def test_a_worker_keeps_to_one_op_and_format_until_it_can_only_help():
-    schedule = Schedule([Recipe("linear", format, None) for format in "aaaaabb"])
+def test_soak_extends_full_to_100_000_cases_that_the_kernels_take():
+    assert digests("full", ["tail_rope"], count=2).items() < digests("soak", ["tail_rope"], count=2).items()
+    recipes = profile_cases("soak", list(OPS))
+    assert sum(recipe.op != "quantize" or recipe.format in KERNEL_FORMATS for recipe in recipes) >= 100_000
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+def test_a_refill_is_the_same_call_on_other_values(op):
+    for format, index in itertools.product(("q5_k", "nf4") if op.formats else [""], range(op.count)):
+        cases = [draw_case(op, format, 0, index, refill) for refill in range(3)]
+        assert len({str(case) for case in cases}) == 1
+        contents = {b"".join(array.tobytes() for array in arrays_in(case.arguments)) for case in cases}
+        empty = [array for array in arrays_in(cases[0].arguments) if not array.any()]
+        assert len(contents) == 3 or empty
+
+
+def test_a_worker_keeps_to_one_op_and_format_and_then_takes_half_of_what_is_left():
+    schedule = Schedule([Recipe("linear", format, None) for format in "aaaaaaabb"])
     first, second = schedule.share(), schedule.share()
-    assert [next(first), next(second), next(first), *second, *first] == [0, 5, 1, 6, 2, 3, 4]
+    assert [next(first), *itertools.islice(second, 3)] == [0, 7, 8, 4]
+    assert [*first, *second] == [1, 2, 3, 6, 5]

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lowbit import metal_kernels
-from lowbit.conformance.backends import as_backend, load_backend
+from lowbit.conformance.backends import as_backend, load_backend, missing
 from lowbit.conformance.case import arrays_in
 from lowbit.conformance.large import GRID_ROWS, OFFSET_ELEMENTS, PERIOD, large_cases
 from lowbit.conformance.ops import OPS
@@ -17,8 +16,15 @@ def with_few_copies(case):
     return replace(case, gpu_only=False, tiling=case.tiling._replace(copies=3))
 
 
+@pytest.fixture
+def metal():
+    if reason := missing("metal"):
+        pytest.skip(reason)
+    return load_backend("metal")
+
+
 @pytest.mark.parametrize("op", OPS)
-def test_each_op_passes_both_limits_and_a_right_kernel_passes(op):
+def test_each_op_passes_both_limits_and_a_right_kernel_passes(op, metal):
     cases = [recipe() for recipe in large_cases([op], ["nf4"] if OPS[op].formats else [], 0)]
     for rows, elements in zip(cases[::2], cases[1::2]):
         values = [elements.arguments[name] for name in elements.tiling.arguments]
@@ -26,13 +32,13 @@ def test_each_op_passes_both_limits_and_a_right_kernel_passes(op):
         largest = max(largest, *(array.size for array in arrays_in(values)))
         assert rows.tiling.copies * PERIOD > GRID_ROWS
         assert elements.tiling.copies * largest > OFFSET_ELEMENTS
-        assert [outcome.status for outcome in check(with_few_copies(rows), [load_backend("metal")])] == ["passed"]
+        assert [outcome.status for outcome in check(with_few_copies(rows), [metal])] == ["passed"]
 
 
 @pytest.mark.parametrize("wrong", [1e3, -1e3, float("nan")])
-def test_one_wrong_element_in_one_copy_fails(wrong):
+def test_one_wrong_element_in_one_copy_fails(wrong, metal):
     def tail_rope(**arguments):
-        y = metal_kernels.tail_rope(**arguments)
+        y = metal.module.tail_rope(**arguments)
         y[PERIOD + 1, 0, 0, 0] = wrong
         return y
 

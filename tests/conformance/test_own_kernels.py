@@ -112,6 +112,24 @@ def test_a_failure_is_shrunk_and_its_command_replays_it():
     assert (unnamed.exit_code, "Name it with --backend" in unnamed.output) == (2, True)
 
 
+def test_an_object_is_replayed_from_python():
+    def softmax_topk(logits, k, ties, renormalize):
+        return router.softmax_topk(logits, k, "first", renormalize)
+
+    wrong = SimpleNamespace(ARRAYS="numpy", softmax_topk=softmax_topk)
+    [call, *_] = [outcome.replay for outcome in conform(wrong, cases=4, failures="it's here").failures]
+    right = SimpleNamespace(ARRAYS="numpy", softmax_topk=router.softmax_topk)
+    names = {"lowbit": sys.modules["lowbit"]}
+    assert [eval(call, names | {"backend": backend}).passed for backend in (wrong, right)] == [False, True]
+
+
+@pytest.mark.parametrize("options", [{"seed": -1}, {"seed": 0.5}, {"cases": 0}, {"profile": "all"}, {"op": "gemm"}])
+def test_a_wrong_argument_is_named(options):
+    [(name, value)] = options.items()
+    with pytest.raises(ValueError, match=f"{name} is {value!r}, but must be"):
+        conform("ref", **options)
+
+
 def test_what_a_kernel_declines_is_skipped_and_never_passed():
     def softmax_topk(logits, k, ties, renormalize):
         if ties == "first":

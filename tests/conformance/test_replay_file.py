@@ -9,8 +9,8 @@ from lowbit.cli import app
 from lowbit.conformance import replay_file
 from lowbit.conformance.case import Tiling, draw_case
 from lowbit.conformance.ops import OPS
+from lowbit.conformance.profiles import profile_cases
 from lowbit.conformance.replay_file import Saved, load, save
-from lowbit.conformance.runner import random_cases
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("op", OPS)
 def test_a_case_comes_back_as_it_was(op, path):
-    for recipe in random_cases([op], ["q5_k", "nf4", ""], 0, 3):
+    for recipe in profile_cases("quick", [op], ["q5_k", "nf4", ""], 0, 3):
         case = replace(recipe(), tiling=Tiling(tuple(recipe().arguments)[:1], 3, 0))
         save(path, Saved(case, "metal", 7))
         loaded, backend, seed = load(path)

@@ -6,7 +6,7 @@ import pytest
 from lowbit import ref
 from lowbit.conformance.case import Case, draw_case
 from lowbit.conformance.ops import OPS
-from lowbit.conformance.runner import random_cases
+from lowbit.conformance.profiles import profile_cases
 from lowbit.conformance.shrink import shrink
 
 NO_DEADLINE = math.inf
@@ -14,7 +14,7 @@ NO_DEADLINE = math.inf
 
 @pytest.mark.parametrize("op", OPS)
 def test_a_case_that_always_fails_shrinks_to_the_least_valid_call(op):
-    for recipe in random_cases([op], ["q5_k", "nf4", ""], 0, 2):
+    for recipe in profile_cases("quick", [op], ["q5_k", "nf4", ""], 0, 2):
         case = shrink(recipe(), lambda _: True, NO_DEADLINE)
         case.validate(OPS[op])
         assert (case.layouts, case.out, case.repeat) == ({}, None, False)
@@ -30,6 +30,18 @@ def test_the_cause_survives():
     small = shrink(case, lambda case: np.isinf(case.arguments["x"]).any() and "x" in case.layouts, NO_DEADLINE)
     assert (small.arguments["x"].shape, small.layouts) == ((1, 1, 1, 2), {"x": "strided"})
     assert small.arguments["positions"].tolist() == [20]
+
+
+def test_axes_that_must_be_cut_together_are():
+    x, frequencies = np.zeros((1, 1, 1, 64), np.float32), np.arange(32, dtype=np.float32)
+    x[..., 2 * 21] = np.inf
+
+    def fails(case):  # only where the Inf meets its own frequency
+        x, frequencies = case.arguments["x"].ravel(), case.arguments["frequencies"]
+        return np.isinf(x[len(x) - 2 * len(frequencies) :: 2][frequencies == 21]).any()
+
+    case = Case("tail_rope", "", "", {"x": x, "positions": np.zeros(1, np.int32), "frequencies": frequencies})
+    assert shrink(case, fails, NO_DEADLINE).arguments["x"].size == 2
 
 
 def test_cut_weights_are_part_of_the_original():

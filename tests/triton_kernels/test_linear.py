@@ -6,7 +6,7 @@ from lowbit import triton_kernels as tk
 from lowbit.arrays import to_torch
 from lowbit.bench.weights import random_weights
 from lowbit.conformance.case import map_arrays
-from lowbit.conformance.runner import random_cases
+from lowbit.conformance.profiles import profile_cases
 from lowbit.triton_kernels.launch import A100, H100, Card, compile_only
 from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tiled
 
@@ -51,7 +51,7 @@ def test_the_default_cases_reach_every_kernel(monkeypatch):
     reached = set()
     for module in (cuda_cores, few_rows, tiled, slabs):
         monkeypatch.setattr(module, "multiply", lambda *_, module=module: reached.add(module))
-    for recipe in random_cases(["linear"], ["q5_k", "q4_0"], 0, None):
+    for recipe in profile_cases("quick", ["linear"], ["q5_k", "q4_0"]):
         tk.linear(**map_arrays(to_torch, recipe().arguments))
     assert reached == {cuda_cores, few_rows, tiled, slabs}
 
