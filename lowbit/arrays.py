@@ -17,18 +17,18 @@ FLOATS = ("float32", "float16", "bfloat16")
 
 
 def dtype_name(dtype: Any) -> str:
-    """`"bfloat16"` for `torch.bfloat16`, `jnp.bfloat16`, a NumPy dtype or that string. Anything else gives its repr."""
-    return _dtype_name(dtype)  # the cache's own signature would refuse NumPy's and JAX's dtype unions
+    """`"bfloat16"` for `torch.bfloat16`, `jnp.bfloat16`, a NumPy dtype or that string. Anything else is described."""
+    try:
+        return _dtype_name(dtype)
+    except (TypeError, ValueError):
+        return describe(dtype)
 
 
 @functools.cache
 def _dtype_name(dtype: Any) -> str:
-    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+    if dtype is None or isinstance(dtype, str) or (type(dtype).__module__ == "torch" and not is_torch(dtype)):
         return str(dtype).removeprefix("torch.")
-    try:
-        return repr(dtype) if dtype is None else np.dtype(dtype).name
-    except TypeError:
-        return repr(dtype)
+    return np.dtype(dtype).name
 
 
 def cdiv(count: int, size: int) -> int:
@@ -44,9 +44,12 @@ def is_torch(value: object) -> bool:
     return hasattr(value, "data_ptr")
 
 
-def describe(array: AnyArray) -> str:
-    """As in `float32[2, 4096]`."""
-    return f"{dtype_name(array.dtype)}{list(array.shape)}"
+def describe(value: Any) -> str:
+    """For an error message: `float32[2, 4096]` for an array, and otherwise as in `a list` or `an int`."""
+    if is_array(value):
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
 def to_torch(array: AnyArray) -> "torch.Tensor":

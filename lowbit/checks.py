@@ -158,7 +158,7 @@ def attention_partial(
 def merge_attention(partials: Sequence[Sequence[AnyArray]]) -> None:
     op = "merge_attention"
     if not isinstance(partials, Sequence):
-        raise TypeError(f"{op}: partials is a {type(partials).__name__}, but must be a list or a tuple.")
+        raise TypeError(f"{op}: partials is {describe(partials)}, but must be a list or a tuple.")
     if not partials:
         raise ValueError(f"{op}: partials is empty, but must hold at least one (out, max_logit, exp_sum).")
     for i, partial in enumerate(partials):
@@ -195,7 +195,7 @@ def _router(op: str, logits: AnyArray, k: int, ties: str) -> None:
         raise TypeError(f"{op}: k is {k!r}, but must be an integer.")
     if not 1 <= k <= logits.shape[-1]:
         raise ValueError(f"{op}: k is {k}, but must be from 1 to the number of experts, {logits.shape[-1]}.")
-    if ties not in ("first", "last"):
+    if not isinstance(ties, str) or ties not in ("first", "last"):
         raise ValueError(f"{op}: ties is {ties!r}, but must be 'first' or 'last'.")
 
 
@@ -225,17 +225,21 @@ def _attention(
         raise ValueError(f"{op}: q is {describe(q)} and k is {describe(k)}, but q_len · heads and kv_len end at 2^30.")
     for name, bound in (("first", first), ("last", last)):
         if bound is not None and not _is_integer(bound):
+            if not is_array(bound):
+                raise TypeError(f"{op}: {name} is {describe(bound)}, but must be an integer or an integer array.")
             _array(op, name, bound, INTEGERS)
             _broadcasts(op, name, bound, (batch, q_len), "batch, q_len")
     if scale is not None:
         _number(op, "scale", scale)
     if soft_cap is not None:
         _number(op, "soft_cap", soft_cap, least=0)
+        if 0 < float(soft_cap) < 1 / MAX_NUMBER:
+            raise ValueError(f"{op}: soft_cap is {soft_cap}, but must be 0 or at least {1 / MAX_NUMBER:g}.")
 
 
 def _array(op: str, name: str, value: Any, dtypes: tuple[str, ...], axes: str | None = None) -> None:
     if not is_array(value):
-        raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be an array of {_one_of(dtypes)}.")
+        raise TypeError(f"{op}: {name} is {describe(value)}, but must be an array of {_one_of(dtypes)}.")
     if dtype_name(value.dtype) not in dtypes:
         raise TypeError(f"{op}: {name} is {describe(value)}, but must be {_one_of(dtypes)}.")
     if axes is not None and len(value.shape) != axes.count(" ") + 1:
@@ -250,7 +254,7 @@ def _vector(op: str, name: str, value: Any, dtypes: tuple[str, ...], length: int
 
 def _weights(op: str, w: Any, axes: str | None = None) -> None:
     if not isinstance(w, QuantizedTensor):
-        what = f"a dense {describe(w)}" if is_array(w) else f"a {type(w).__name__}"
+        what = f"a dense {describe(w)}" if is_array(w) else describe(w)
         raise TypeError(f"{op}: w is {what}, but must be a QuantizedTensor.")
     if axes is not None and len(w.shape) != axes.count(" ") + 1:
         raise ValueError(f"{op}: w has shape {list(w.shape)} ({w.format}), but must be [{', '.join(axes.split())}].")
@@ -284,11 +288,11 @@ def _float_dtype(op: str, dtype: Any) -> None:
 
 def _number(op: str, name: str, value: Any, least: float = -math.inf) -> None:
     if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
-        raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be a Python number.")
-    if not math.isfinite(value) or value < least:
+        raise TypeError(f"{op}: {name} is {describe(value)}, but must be a Python number.")
+    if not -math.inf < value < math.inf or value < least:
         limit = f" and at least {least}" if math.isfinite(least) else ""
         raise ValueError(f"{op}: {name} is {value}, but must be finite{limit}.")
-    if abs(float(value)) > MAX_NUMBER:
+    if abs(value if isinstance(value, int) else float(value)) > MAX_NUMBER:
         raise ValueError(f"{op}: {name} is {value}, but its magnitude must be at most {MAX_NUMBER}.")
 
 

@@ -1,11 +1,14 @@
 """The frequencies that both RoPE ops take, with the scalings that extend a model's context."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+
+from lowbit.arrays import describe
 
 Scaling = Mapping[str, Any]
 
@@ -61,7 +64,7 @@ _SLOWED_SHARE: dict[str, Callable[[np.ndarray, float, Scaling], np.ndarray]] = {
 
 def _kind(scaling: Scaling) -> str:
     if not isinstance(scaling, Mapping):
-        raise TypeError(f"rope_frequencies: scaling is a {type(scaling).__name__}, but must be a mapping or None.")
+        raise TypeError(f"rope_frequencies: scaling is {describe(scaling)}, but must be a mapping or None.")
     kind, known = scaling.get("rope_type", scaling.get("type")), ["default", *_SLOWED_SHARE]
     if kind not in known:
         raise ValueError(f"rope_frequencies: scaling['rope_type'] is {kind!r}, but must be one of {', '.join(known)}.")
@@ -74,6 +77,6 @@ def _setting(scaling: Scaling, name: str, default: float | None = None) -> float
 
 
 def _above(limit: float, name: str, value: Any) -> float:
-    if not isinstance(value, Real) or not limit < float(value) < math.inf:
+    if not isinstance(value, int | float | np.integer | np.floating) or not limit < value <= sys.float_info.max:
         raise ValueError(f"rope_frequencies: {name} is {value!r}, but must be a finite number above {limit:g}.")
     return float(value)

@@ -96,9 +96,11 @@ class QuantizedTensor:
         import torch
 
         if not hasattr(quant_state, "absmax"):
-            raise TypeError(f"from_bitsandbytes: quant_state is a {type(quant_state).__name__}, not a QuantState.")
+            raise TypeError(f"from_bitsandbytes: quant_state is {describe(quant_state)}, but must be a QuantState.")
         if not is_torch(packed):
-            raise TypeError(f"from_bitsandbytes: packed is a {type(packed).__name__}, not a torch tensor.")
+            raise TypeError(
+                f"from_bitsandbytes: packed is of type {type(packed).__name__}, but must be a torch tensor."
+            )
         nested: dict[str, Any] = {}
         if quant_state.state2 is not None:
             nested = {
@@ -131,6 +133,8 @@ class QuantizedTensor:
         """The same tensor over torch tensors on `device`, as the kernels take it. The bytes are never cast."""
         import torch
 
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"to: device is {device}, but must be a device. Use dequantize for values in a dtype.")
         return self.map(lambda array: to_torch(array).to(torch.device(device)))
 
     def __repr__(self) -> str:
@@ -156,7 +160,7 @@ def _block_count(context: str, name: str, block_size: int | None, count: int) ->
 def _part(context: str, name: str, array: AnyArray, dtype: str, shape: tuple[int, ...]) -> AnyArray:
     """`array` in the given shape, once its dtype and size are known to fit."""
     if not is_array(array):
-        raise TypeError(f"{context}: {name} is a {type(array).__name__}, but must be a {dtype} array.")
+        raise TypeError(f"{context}: {name} is {describe(array)}, but must be a {dtype} array.")
     if dtype_name(array.dtype) != dtype:
         raise TypeError(f"{context}: {name} is {describe(array)}, but must be {dtype}.")
     if math.prod(array.shape) != math.prod(shape):

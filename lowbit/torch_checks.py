@@ -10,6 +10,8 @@ import torch
 from lowbit.arrays import dtype_name, is_array
 from lowbit.tensor import QuantizedTensor
 
+_NEVER_NUMBERS = ("x", "rows", "positions")  # which may have no axes, so that a NumPy scalar passes for their array
+
 
 @functools.cache
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -21,7 +23,7 @@ def common_device(op: str, kinds: tuple[str, ...], **arguments: Any) -> torch.de
     """The one device of all array arguments, whose type must be among `kinds`. None and numbers are passed over."""
     device, first = None, ""
     for name, argument in arguments.items():
-        for tensor in _arrays(argument):
+        for tensor in _arrays(name, argument):
             if not isinstance(tensor, torch.Tensor):
                 cure = f" Use {name}.to(device)." if isinstance(argument, QuantizedTensor) else ""
                 raise TypeError(f"{op}: {name} holds a {type(tensor).__name__}, but must hold a torch tensor.{cure}")
@@ -41,17 +43,18 @@ def writable(op: str, out: torch.Tensor, **inputs: Any) -> None:
         raise ValueError(f"{op}: out is broadcast (strides {list(out.stride())}), so its elements overlap.")
     storage = out.untyped_storage().data_ptr()
     for name, argument in inputs.items():
-        for tensor in _arrays(argument):
+        for tensor in _arrays(name, argument):
             if tensor.untyped_storage().data_ptr() == storage and np.shares_memory(_span(tensor), _span(out)):
                 raise ValueError(f"{op}: out overlaps {name}, but must have memory of its own.")
 
 
-def _arrays(argument: Any) -> Any:
+def _arrays(name: str, argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
         return (argument,)
     if isinstance(argument, QuantizedTensor):
         return argument.arrays.values()
-    return (argument,) if is_array(argument) and not isinstance(argument, np.generic) else ()
+    is_number = isinstance(argument, np.generic) and name not in _NEVER_NUMBERS
+    return (argument,) if is_array(argument) and not is_number else ()
 
 
 def _span(tensor: torch.Tensor) -> np.ndarray:

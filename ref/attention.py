@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from lowbit import checks
+from lowbit.ref.from_torch import accepts_torch
 
 
 def one_query(
@@ -72,6 +73,7 @@ def formula(
     )
 
 
+@accepts_torch
 def attention(
     q: Array,
     k: Array,
@@ -88,6 +90,7 @@ def attention(
     return out.astype(q.dtype)
 
 
+@accepts_torch
 def attention_partial(
     q: Array,
     k: Array,

@@ -12,6 +12,7 @@ from lowbit import checks
 from lowbit.arrays import dtype_name
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.ref.formats import decode
+from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.indices import narrow, take_or_zero
 from lowbit.tensor import QuantizedTensor
 
@@ -27,6 +28,7 @@ def formula(w: QuantizedTensor, rows: Array | None = None) -> Array:
     return take_or_zero(decode(w), rows)
 
 
+@accepts_torch
 def dequantize(w: QuantizedTensor, out_dtype: DTypeLike = jnp.float32, *, rows: Array | None = None) -> Array:
     """Decode `w`, or only the given rows of a matrix. A row out of range gives zeros."""
     checks.dequantize(w, out_dtype, rows)

@@ -7,6 +7,7 @@ from jaxtyping import Float, Integer
 
 from lowbit import checks
 from lowbit.ref.formats import decode
+from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.indices import narrow, take_or_zero
 from lowbit.tensor import QuantizedTensor
 
@@ -24,6 +25,7 @@ def formula(
     return lax.map(one_token, (x, narrow(experts)))
 
 
+@accepts_torch
 def expert_linear(x: Array, w: QuantizedTensor, experts: Array) -> Float[Array, "tokens top_k n"]:
     """`linear` with each slot's expert, for `w` of shape `[n_experts, n, k]`. An index out of range gives zeros.
 

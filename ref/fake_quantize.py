@@ -5,9 +5,11 @@ from jax import Array
 from jaxtyping import Float
 
 from lowbit.ref.dequantize import dequantize
+from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.quantize import quantize
 
 
+@accepts_torch
 def fake_quantize(
     x: Float[Array, "..."],
     format: str,

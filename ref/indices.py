@@ -5,8 +5,6 @@ import numpy as np
 from jax import Array
 from jaxtyping import Integer
 
-from lowbit.ref.pytree import without_torch
-
 
 def take_or_zero(array: Array, indices: Integer[Array, "..."]) -> Array:
     """`array[indices]`, with zeros for an index outside `0..len(array) − 1`."""
@@ -17,7 +15,6 @@ def take_or_zero(array: Array, indices: Integer[Array, "..."]) -> Array:
 
 def narrow(indices: Integer[Array, "..."]) -> Integer[Array, "..."]:
     """As int32. JAX's own narrowing of NumPy's int64 would wrap a huge index into range."""
-    indices = without_torch(indices)
     if indices.dtype.itemsize == 8 or indices.dtype == np.uint32:
         indices = indices.clip(None if indices.dtype == np.uint32 else -1, 2**31 - 1)
     return indices.astype(np.int32)

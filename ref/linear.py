@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from lowbit import checks
 from lowbit.ref.formats import decode
+from lowbit.ref.from_torch import accepts_torch
 from lowbit.tensor import QuantizedTensor
 
 
@@ -15,6 +16,7 @@ def formula(x: Float[Array, "*batch k"], w: Float[Array, "n k"], bias: Array | N
     return y if bias is None else y + bias.astype(y.dtype)
 
 
+@accepts_torch
 def linear(x: Float[Array, "*batch k"], w: QuantizedTensor, bias: Array | None = None) -> Float[Array, "*batch n"]:
     """`x · dequantize(w)ᵀ + bias` in the dtype of `x`, for `w` of shape `[n, k]`."""
     checks.linear(x, w, bias)

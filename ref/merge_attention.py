@@ -8,6 +8,7 @@ from einops import reduce
 from jaxtyping import Array, Float
 
 from lowbit import checks
+from lowbit.ref.from_torch import accepts_torch
 
 
 @jax.jit
@@ -25,6 +26,7 @@ def formula(
     return reduce(shares[..., None] * outs, "parts ... -> ...", "sum"), max_logit, exp_sum
 
 
+@accepts_torch
 def merge_attention(partials: Sequence[Sequence[Array]]) -> tuple[Array, Array, Array]:
     """The `(out, max_logit, exp_sum)` over all the keys of `partials`, which are such triples too."""
     checks.merge_attention(partials)

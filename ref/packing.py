@@ -12,6 +12,7 @@ from lowbit import checks
 from lowbit.arrays import FLOATS, cdiv, describe, dtype_name, is_array
 from lowbit.formats import BLOCK_FORMATS, BlockFormat, TableFormat
 from lowbit.ref.formats import block_parts, table_codes, table_scales
+from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.ggml_blocks import PACKINGS, Unpacked, read_blocks, write_blocks
 from lowbit.ref.quantize_tables import write_tables
 from lowbit.tensor import QuantizedTensor
@@ -23,6 +24,7 @@ def unpack(w: QuantizedTensor) -> Unpacked:
     return _unpack(w)
 
 
+@accepts_torch
 def pack(
     parts: Unpacked, format: str, *, block_size: int | None = None, nested: bool = False, code: Array | None = None
 ) -> QuantizedTensor:
@@ -32,7 +34,7 @@ def pack(
     values cannot be checked, and the caller must clip them.
     """
     if not isinstance(parts, Unpacked):
-        raise TypeError(f"pack: parts is a {type(parts).__name__}, but must be an Unpacked.")
+        raise TypeError(f"pack: parts is {describe(parts)}, but must be an Unpacked.")
     _check_dtypes(parts)
     found, block_size = checks.format_options("pack", "codes", parts.codes, format, block_size, nested, code)
     _check_shapes(parts, found, block_size)
@@ -72,8 +74,7 @@ def _check_dtypes(parts: Unpacked) -> None:
             ("floats", (*FLOATS, "float64")) if name in ("scale", "minimum") else ("integers", checks.INTEGERS)
         )
         if (part is not None or name == "codes") and not (is_array(part) and dtype_name(part.dtype) in dtypes):
-            found = describe(part) if is_array(part) else f"a {type(part).__name__}"
-            raise TypeError(f"pack: {name} is {found}, but must be an array of {kind}.")
+            raise TypeError(f"pack: {name} is {describe(part)}, but must be an array of {kind}.")
 
 
 def _check_shapes(parts: Unpacked, format: BlockFormat | TableFormat, block_size: int) -> None:
@@ -86,7 +87,7 @@ def _check_shapes(parts: Unpacked, format: BlockFormat | TableFormat, block_size
     for name, part, expected in zip(parts._fields, parts, shapes):
         if (None if part is None else part.shape) != expected:
             raise ValueError(
-                f"pack: {name} is {None if part is None else describe(part)}, but for {format.name} codes of shape "
+                f"pack: {name} is {describe(part)}, but for {format.name} codes of shape "
                 f"{list(shape)} it must be {None if expected is None else list(expected)}."
             )
 

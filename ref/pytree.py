@@ -5,13 +5,9 @@ from typing import Any
 
 import jax
 
-from lowbit.arrays import AnyArray, is_torch, to_numpy
+from lowbit.arrays import AnyArray
+from lowbit.ref.from_torch import without_torch
 from lowbit.tensor import QuantizedTensor
-
-
-def without_torch(array: AnyArray) -> AnyArray:
-    """A torch tensor as a NumPy array, which JAX accepts. Anything else is left as it is."""
-    return to_numpy(array) if is_torch(array) else array
 
 
 def _flatten(w: QuantizedTensor) -> tuple[list[AnyArray], tuple[Any, ...]]:

@@ -11,14 +11,15 @@ from jaxtyping import Bool, Float, Float32
 
 from lowbit import checks
 from lowbit.formats import BlockFormat, TableFormat
+from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.ggml_blocks import Unpacked, poisoned, write_blocks
-from lowbit.ref.pytree import without_torch
 from lowbit.ref.quantize_rules import RULES
 from lowbit.ref.quantize_search import search
 from lowbit.ref.quantize_tables import table_rule, write_tables
 from lowbit.tensor import QuantizedTensor
 
 
+@accepts_torch
 def quantize(
     x: Float[Array, "..."],
     format: str,
@@ -31,7 +32,7 @@ def quantize(
     """Pack `x`. A block that holds a NaN or an Inf, or whose scale overflows, decodes to non-finite values.
 
     Args:
-        x: A JAX or NumPy array, or a torch tensor. For a GGML format, its last axis is a whole number of blocks.
+        x: The weights. For a GGML format, its last axis is a whole number of blocks.
         format: A name from `lowbit.FORMATS`.
         block_size: For `nf4`, `fp4` and `int8`: a power of two from 32 to 4096, and 64 by default.
         nested: For the same formats: quantise the scales too.
@@ -40,7 +41,6 @@ def quantize(
             one makes its blocks non-finite.
     """
     found, block_size = checks.quantize(x, format, block_size, nested, code, importance)
-    x, code, importance = map(without_torch, (x, code, importance))
     if isinstance(found, TableFormat):
         return _quantize_table(x, found.code if code is None else code, found, block_size, bool(nested))
     if found.name in RULES:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Float32, Real
 
 from lowbit import checks
 from lowbit.arrays import dtype_name
+from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.tail_rope import angles
 
 
@@ -31,6 +32,7 @@ def formula(
     return jnp.concatenate([re * cos - im * sin, re * sin + im * cos, rest], axis=-1)
 
 
+@accepts_torch
 def rmsnorm_rope(
     x: Array,
     weight: Array | None,

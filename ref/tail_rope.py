@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Float32, Real
 
 from lowbit import checks
 from lowbit.arrays import dtype_name
+from lowbit.ref.from_torch import accepts_torch
 
 
 def angles(
@@ -38,6 +39,7 @@ def formula(
     return jnp.concatenate([copied, rearrange(rotated, "part b s h pair -> b s h (pair part)")], axis=-1)
 
 
+@accepts_torch
 def tail_rope(
     x: Array, positions: Array, frequencies: Array, *, inverse: bool = False, out_dtype: DTypeLike | None = None
 ) -> Array:

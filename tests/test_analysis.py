@@ -9,6 +9,8 @@ from lowbit import QuantizedTensor
 from lowbit.analysis import bits_per_weight, panels, plot_lines, print_table, relative_error, round_to, ulp_distance
 from lowbit.arrays import FLOATS
 
+Q4_0 = QuantizedTensor.from_ggml(np.zeros(36, np.uint8), "q4_0", [2, 32])
+
 
 def test_relative_error_mixes_frameworks_and_reduces_the_axes_given():
     actual = torch.tensor([[3.0, 5.0], [0.0, 0.0], [1.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
@@ -46,7 +48,7 @@ def test_round_to_rounds_once():
 
 
 def test_bits_per_weight_counts_the_scales():
-    assert bits_per_weight(QuantizedTensor.from_ggml(np.zeros(36, np.uint8), "q4_0", [2, 32])) == 4.5
+    assert bits_per_weight(Q4_0) == 4.5
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,7 @@ def test_bits_per_weight_counts_the_scales():
     [
         (lambda: relative_error(np.ones((2, 1)), np.ones(2)), r"actual has shape \[2, 1\], but exact has \[2\]"),
         (lambda: ulp_distance(np.ones(2), np.ones(2)), "the dtype of actual is float64, but must be one of"),
+        (lambda: relative_error(Q4_0, np.ones((2, 32))), "actual is QuantizedTensor.*Use dequantize"),
         (lambda: round_to(np.ones(2), np.int8), "dtype is int8"),
         (lambda: bits_per_weight(QuantizedTensor.from_ggml(np.zeros(0, np.uint8), "q4_0", [0, 32])), "no weights"),
     ],
@@ -70,6 +73,11 @@ def test_a_table_is_aligned_and_may_have_gaps(capsys):
         "nf4     0.3333  12345",
         "q5_k                7",
     ]
+
+
+def test_a_table_prints_any_frameworks_scalars_as_numbers(capsys):
+    print_table({"row": {"a": torch.tensor(1 / 3).bfloat16(), "b": torch.tensor(3), "c": np.arange(2.0), "d": None}})
+    assert capsys.readouterr().out.splitlines()[1] == "row  0.334  3  [0. 1.]  None"
 
 
 def test_lines_are_labelled_and_settings_override_the_log_scales():

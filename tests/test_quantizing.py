@@ -5,11 +5,10 @@ import pytest
 
 from lowbit import FORMATS, ref
 from lowbit.arrays import to_numpy
-from lowbit.checks import SEARCHED_FORMATS
+from lowbit.checks import KERNEL_FORMATS, SEARCHED_FORMATS
 from lowbit.code_tables import DYNAMIC_MAP
 from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
 
-KERNEL_FORMATS = ("nf4", "fp4", "int8", "q4_0", "q8_0")
 SHAPE = (64, 512)  # one for most tests, so that each format compiles once
 
 
@@ -122,5 +121,5 @@ def test_a_short_last_block_reads_nothing_beyond_the_tensor(backend, shape):
 def test_kernels_point_to_the_reference_for_other_formats(backend):
     if backend.name == "ref":
         pytest.skip("it has every format")
-    with pytest.raises(ValueError, match=r"q5_k.*lowbit\.ref"):
+    with pytest.raises(ValueError, match=r"'q5_k'.* nf4, fp4, int8, q4_0, q8_0. Use lowbit.ref.quantize"):
         backend.quantize(normal(), "q5_k")

@@ -18,6 +18,7 @@ def test_frequencies_fall_geometrically_from_one():
         (7, 1e4, None, "rope_dim is 7, but must be even"),
         (8.0, 1e4, None, "rope_dim is 8.0, but must be an integer"),
         (8, float("nan"), None, "base is nan, but must be a finite number above 1"),
+        pytest.param(8, 10**400, None, "must be a finite number", id="beyond float64"),
         (8, 1e4, "yarn", "scaling is a str"),
         (8, 1e4, {"rope_type": "dynamic"}, "'dynamic', but must be one of default, linear, yarn, llama3"),
         (8, 1e4, {"rope_type": "linear"}, r"\['factor'\] is None"),

@@ -15,7 +15,7 @@ def test_ggml_bytes_are_wrapped_not_copied():
 
 
 def test_to_refuses_a_dtype():
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match=r"must be a device\. Use dequantize"):
         QuantizedTensor.from_ggml(BYTES, "q4_0", [2, 64]).to(torch.float16)
 
 
@@ -61,5 +61,5 @@ def test_from_bitsandbytes_reads_the_same_bytes_in_any_storage(storage):
 
 
 def test_from_bitsandbytes_names_swapped_arguments():
-    with pytest.raises(TypeError, match="quant_state is a Tensor"):
+    with pytest.raises(TypeError, match=r"quant_state is float32\[1\], but must be a QuantState"):
         QuantizedTensor.from_bitsandbytes(object(), torch.zeros(1))

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from lowbit.arrays import AnyArray, to_numpy
+from lowbit.arrays import AnyArray, is_array, to_numpy
 
 
 def panels(columns: int = 1, rows: int = 1, *, size: tuple[float, float] = (5.0, 3.4), **options: Any) -> Any:
@@ -38,4 +38,6 @@ def print_table(rows: Mapping[Any, Mapping[Any, Any]], title: str = "") -> None:
 
 
 def _text(value: Any) -> str:
-    return f"{value:.4g}" if to_numpy(value).dtype.kind == "f" else str(value)
+    if is_array(value) and not value.shape:
+        value = value.item()
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

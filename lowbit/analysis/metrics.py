@@ -23,10 +23,10 @@ def ulp_distance(actual: AnyArray, exact: AnyArray) -> np.ndarray:
 
     A NaN or an Inf is at 0 from its like, and infinitely far from anything else.
     """
-    limits = _limits("ulp_distance: the dtype of actual", to_numpy(actual).dtype)
+    dtype = to_numpy(actual).dtype
     actual, exact = _widen_pair("ulp_distance", actual, exact)
     with np.errstate(all="ignore"):
-        distance = np.abs(actual - exact) / _step(exact, limits)
+        distance = np.abs(actual - exact) / _step(exact, _limits("ulp_distance: the dtype of actual", dtype))
     same = (actual == exact) | np.isnan(actual) & np.isnan(exact)
     return np.where(same, 0, np.where(np.isnan(distance), np.inf, distance))
 
@@ -48,6 +48,9 @@ def bits_per_weight(w: QuantizedTensor) -> float:
 
 
 def _widen_pair(context: str, actual: AnyArray, exact: AnyArray) -> tuple[np.ndarray, np.ndarray]:
+    for name, value in (("actual", actual), ("exact", exact)):
+        if isinstance(value, QuantizedTensor):
+            raise TypeError(f"{context}: {name} is {value}, but must be an array. Use dequantize.")
     actual, exact = to_numpy(actual), to_numpy(exact)
     if actual.shape != exact.shape:
         raise ValueError(f"{context}: actual has shape {list(actual.shape)}, but exact has {list(exact.shape)}.")

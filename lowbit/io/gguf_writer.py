@@ -38,8 +38,10 @@ def save_gguf(
             wider if it must be). The keys that describe a split file are left out.
     """
     for argument, mapping in (("tensors", tensors), ("metadata", {} if metadata is None else metadata)):
-        if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
-            raise TypeError(f"save_gguf: {argument} is a {type(mapping).__name__}, but must map strings to values.")
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"save_gguf: {argument} is {describe(mapping)}, but must map strings to values.")
+        if wrong := [name for name in mapping if not isinstance(name, str)]:
+            raise TypeError(f"save_gguf: {argument} has the key {wrong[0]!r}, but its keys must be strings.")
     metadata = {key: value for key, value in (metadata or {}).items() if not key.startswith("split.")}
     alignment = alignment_of(metadata)
 
@@ -66,7 +68,7 @@ def _storage(name: str, tensor: QuantizedTensor | AnyArray) -> tuple[int, AnyArr
     """A tensor's type id, and the array that holds its bytes."""
     what = f"save_gguf: tensor {name!r}"
     if not isinstance(tensor, QuantizedTensor) and not is_array(tensor):
-        raise TypeError(f"{what} is a {type(tensor).__name__}, but must be a QuantizedTensor or an array.")
+        raise TypeError(f"{what} is {describe(tensor)}, but must be a QuantizedTensor or an array.")
     if len(name.encode("utf-8", TEXT_ERRORS)) > _MAX_NAME_BYTES:
         raise ValueError(f"{what} has a name longer than the {_MAX_NAME_BYTES} bytes that GGUF allows.")
     if len(tensor.shape) > MAX_RANK:

@@ -16,7 +16,7 @@ class _PackedLayer(nn.Module):
         super().__init__()
         name = type(self).__name__
         if not isinstance(weight, QuantizedTensor | PackedWeight):
-            raise TypeError(f"{name}: weight is a {type(weight).__name__}, but must be a QuantizedTensor.")
+            raise TypeError(f"{name}: weight is {describe(weight)}, but must be a QuantizedTensor.")
         if len(weight.shape) != len(axes):
             raise ValueError(f"{name}: weight has shape {list(weight.shape)}, but must be [{', '.join(axes)}].")
         check_backend(name, backend)
@@ -47,7 +47,7 @@ class Linear(_PackedLayer):
         self.out_features, self.in_features = weight.shape
         if bias is not None:
             if not is_array(bias) or dtype_name(bias.dtype) not in FLOATS:
-                raise TypeError(f"Linear: bias is {_kind(bias)}, but must be a float array.")
+                raise TypeError(f"Linear: bias is {describe(bias)}, but must be a float array.")
             if tuple(bias.shape) != (self.out_features,):
                 raise ValueError(f"Linear: bias is {describe(bias)}, but must be [{self.out_features}].")
             if not isinstance(bias, nn.Parameter):
@@ -120,7 +120,3 @@ def check_dtype(context: str, dtype: torch.dtype) -> None:
 def _autocast(x: Tensor) -> Tensor:
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
-
-
-def _kind(value: object) -> str:
-    return describe(value) if is_array(value) else f"a {type(value).__name__}"

@@ -97,8 +97,7 @@ def _windows(caller: str, model: Any, text: str | Tensor, tokenizer: Any, length
         tokenizer = _tokenizer_of(caller, model) if tokenizer is None else tokenizer
         text = torch.tensor(tokenizer(text)["input_ids"], dtype=torch.int64)
     if not isinstance(text, Tensor) or text.dtype not in (torch.int32, torch.int64) or text.ndim not in (1, 2):
-        given = describe(text) if isinstance(text, Tensor) else f"a {type(text).__name__}"
-        raise TypeError(f"{caller}: text is {given}, but must be a string, or token ids with one or two axes.")
+        raise TypeError(f"{caller}: text is {describe(text)}, but must be a string, or token ids with one or two axes.")
     ids, vocabulary = torch.atleast_2d(text).long().cpu(), model.config.vocab_size
     if not len(ids) or ids.shape[1] < 2:
         raise ValueError(f"{caller}: text has {ids.numel()} tokens, but needs at least 2 in a row.")

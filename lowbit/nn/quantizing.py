@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from lowbit import checks
+from lowbit.arrays import describe
 from lowbit.formats import TABLE_FORMATS, find_format
 from lowbit.nn.backends import check_backend, kernels_for
 from lowbit.nn.packed import PackedWeight
@@ -43,7 +44,7 @@ def quantize_model(
     """
     check_backend("quantize_model", backend)
     if not isinstance(model, nn.Module):
-        raise TypeError(f"quantize_model: model is a {type(model).__name__}, but must be a torch module.")
+        raise TypeError(f"quantize_model: model is {describe(model)}, but must be a torch module.")
     layers = {
         name: found for name, module in model.named_modules(remove_duplicate=False) if (found := _dense(name, module))
     }

@@ -101,6 +101,7 @@ NF4 = QuantizedTensor.from_codes(DATA[0, 0, :1], "nf4", (2,), absmax=DENSE[0, :1
         ({"w": np.zeros((1,) * 5)}, {}, "GGUF allows 4 dimensions"),
         ({"w" * 64: DENSE}, {}, "longer than the 63 bytes"),
         ([W], {}, "tensors is a list"),
+        ({1: W}, {}, "tensors has the key 1"),
         ({}, {"key": None}, "metadata key 'key' is None"),
         ({}, {"key": ["a", 1]}, "metadata key 'key'"),
         ({}, {"key": [[1], [2, 3]]}, "metadata key 'key'"),

@@ -65,11 +65,6 @@ def test_a_grid_beyond_32_bit_positions_is_refused():
         mk.rmsnorm_rope(torch.ones(1, 2**32, 1, 0), None, torch.tensor(0), torch.ones(0))
 
 
-def test_formats_without_a_quantiser_point_to_the_reference():
-    with pytest.raises(ValueError, match=r"'q5_k'.* nf4, fp4, int8, q4_0, q8_0. Use lowbit.ref.quantize"):
-        mk.quantize(torch.ones(256), "q5_k")
-
-
 def test_blocks_at_an_odd_address_decode():
     w = mk.quantize(torch.arange(64.0).view(2, 32), "q8_0")
     shifted = torch.cat([torch.zeros(1, dtype=torch.uint8), w.arrays["data"].flatten()])[1:]

@@ -87,7 +87,7 @@ def test_loading_a_state_does_not_write_to_a_mapped_file(tmp_path):
 
 def test_bad_arguments():
     w = random_weights("q8_0", (6, 64), "cpu")
-    with pytest.raises(TypeError, match="weight is a Tensor, but must be a QuantizedTensor"):
+    with pytest.raises(TypeError, match=r"weight is float32\[6, 64\], but must be a QuantizedTensor"):
         nn.Linear(torch.ones(6, 64))
     with pytest.raises(ValueError, match=r"must be \[n_experts, out_features, in_features\]"):
         nn.Experts(w)

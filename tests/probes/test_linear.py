@@ -112,13 +112,6 @@ def test_a_wrong_argument_is_named(backend, change, error, message):
         backend.linear(**{"x": np.ones((1, 128), np.float32), "w": q4_0_of_ones(64, 128, 1)} | change)
 
 
-@pytest.fixture
-def kernels(backend):
-    if backend.device is None:
-        pytest.skip("JAX arrays have no out= and move between devices by themselves")
-    return backend
-
-
 def test_mismatched_devices_are_named(kernels):
     w, x = q4_0_of_ones(2, 32, 1), torch.ones(1, 32, device=kernels.device)
     with pytest.raises(ValueError, match=f"w is on meta, but x is on {kernels.device}"):
@@ -135,3 +128,10 @@ def test_out_may_share_a_buffer_with_x_but_no_element(kernels):
         kernels.module.linear(buffer[:, :32], w, out=buffer.new_empty(1, 2).expand(3, 2))
     kernels.module.linear(buffer[:, :32], w, out=buffer[:, 32:])
     assert buffer.tolist() == [[1] * 32 + [32, 32]] * 3
+
+
+def test_an_out_whose_leading_axes_have_no_common_stride_is_filled(kernels):
+    codes, x = small_integers(4, 32), small_integers(2, 3, 32).astype(np.float32)
+    buffer = torch.full((2, 4, 4), 7.0, device=kernels.device)
+    kernels.module.linear(kernels.put(x), kernels.put(q8_0(codes, 1)), out=buffer[:, :3])
+    np.testing.assert_array_equal(buffer.cpu(), np.pad(x @ codes.T, [(0, 0), (0, 1), (0, 0)], constant_values=7))

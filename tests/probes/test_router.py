@@ -30,18 +30,14 @@ def test_the_ranking_of_special_values(backend, dtype):
     assert backend.softmax_topk(logits, 8)[1].tolist() == [5, 4, 7, 2, 3, 1, 6, 0]
 
 
-def test_in_place_gives_the_same_bits(backend):
-    if backend.device is None:
-        pytest.skip("JAX cannot write in place")
+def test_in_place_gives_the_same_bits(kernels):
     values = np.random.default_rng(0).normal(size=(5, 12)).astype(np.float16)
-    logits = backend.put(values.copy())
-    assert backend.module.softmax_topk_dense(logits, 2, out=logits) is logits
-    np.testing.assert_array_equal(logits.cpu(), backend.softmax_topk_dense(values, 2))
+    logits = kernels.put(values.copy())
+    assert kernels.module.softmax_topk_dense(logits, 2, out=logits) is logits
+    np.testing.assert_array_equal(logits.cpu(), kernels.softmax_topk_dense(values, 2))
 
 
-def test_out_may_be_logits_but_not_a_shifted_view_of_it(backend):
-    if backend.device is None:
-        pytest.skip("JAX cannot write in place")
-    buffer = backend.put(np.zeros((5, 8), np.float32))
+def test_out_may_be_logits_but_not_a_shifted_view_of_it(kernels):
+    buffer = kernels.put(np.zeros((5, 8), np.float32))
     with pytest.raises(ValueError, match="out overlaps logits"):
-        backend.module.softmax_topk_dense(buffer[:4], 2, out=buffer[1:])
+        kernels.module.softmax_topk_dense(buffer[:4], 2, out=buffer[1:])

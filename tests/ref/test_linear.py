@@ -1,6 +1,5 @@
 import jax
 import numpy as np
-import pytest
 
 from lowbit import QuantizedTensor, ref
 
@@ -28,11 +27,6 @@ def test_linear_under_jit_vmap_and_grad():
 def test_vmap_runs_over_stacked_weights():
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *map(packed, DENSE))
     np.testing.assert_array_equal(jax.vmap(ref.linear, (None, 0))(X, stacked), X @ DENSE.swapaxes(1, 2))
-
-
-def test_weights_over_torch_tensors_work_too():
-    pytest.importorskip("torch")
-    np.testing.assert_array_equal(ref.linear(X, packed(DENSE[0]).to("cpu")), X @ DENSE[0].T)
 
 
 def test_absent_experts_give_zeros_whatever_the_input():

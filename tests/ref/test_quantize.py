@@ -74,11 +74,6 @@ def test_empty_tensors_and_scalars_keep_their_shape(format, shape):
     np.testing.assert_array_equal(decoded(np.ones(shape, np.float32), format), np.ones(shape, np.float32), strict=True)
 
 
-def test_a_torch_tensor_is_accepted():
-    torch = pytest.importorskip("torch")
-    np.testing.assert_array_equal(decoded(torch.tensor(X, requires_grad=True), "q4_k"), decoded(X, "q4_k"))
-
-
 def test_fake_quantize_gives_exact_values_and_passes_gradients_through():
     def loss(x):
         fake = ref.fake_quantize(x, "nf4")
