@@ -1,6 +1,6 @@
 """Packs the layers of a model that is already loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from lowbit import checks
 from lowbit.arrays import describe
 from lowbit.formats import TABLE_FORMATS, find_format
+from lowbit.nn import surgery
 from lowbit.nn.backends import check_backend, kernels_for
 from lowbit.nn.packed import PackedWeight
-from lowbit.nn.surgery import PROJECTIONS, is_embedding, is_experts, is_linear, keep_rope_frequencies, packed_twin
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,7 +51,9 @@ def quantize_model(
     if not layers or "" in layers:
         raise ValueError("quantize_model: the model holds no dense Linear, Embedding or experts below its top level.")
     weights = {name: weight for found in layers.values() for name, weight in found.items()}
-    importance = importance or {}
+    importance = {} if importance is None else importance
+    if not isinstance(importance, Mapping):
+        raise TypeError(f"quantize_model: importance is {describe(importance)}, but must map layer names to vectors.")
     if unknown := importance.keys() - dict(model.named_modules(remove_duplicate=False)).keys():
         raise ValueError(f"quantize_model: importance names {min(unknown)!r}, which is no layer of the model.")
 
@@ -65,27 +67,30 @@ def quantize_model(
         if 0 < len(found.keys() & jobs.keys()) < len(found):
             raise ValueError(f"quantize_model: the projections of {name} must be all packed or all dense.")
 
-    packed: dict[tuple[int, str], PackedWeight] = {}
+    packed: dict[Hashable, PackedWeight] = {}
     for job in jobs.values():
         if _identity(job) not in packed:
             packed[_identity(job)] = _pack(job, backend)
     twins = {
-        name: packed_twin(model.get_submodule(name), [packed[_identity(jobs[part])] for part in found], backend)
+        name: surgery.packed_twin(model.get_submodule(name), [packed[_identity(jobs[part])] for part in found], backend)
         for name, found in layers.items()
         if found.keys() <= jobs.keys()
     }
     for name, twin in twins.items():
         model.set_submodule(name, twin)
-    keep_rope_frequencies(model)
+    surgery.keep_rope_frequencies(model)
+    surgery.avoid_fused_encoders(model)
     return model
 
 
 def _dense(name: str, module: Any) -> dict[str, Tensor]:
     """The module's weights that can be packed, under the names that their layers will have."""
-    if is_experts(module):
+    if surgery.is_experts(module):
         weights = *module.gate_up_proj.chunk(2, dim=1), module.down_proj
-        return {f"{name}.{projection}": weight for projection, weight in zip(PROJECTIONS, weights)}
-    return {name: module.weight} if is_linear(module) or is_embedding(module) else {}
+        return {f"{name}.{projection}": weight for projection, weight in zip(surgery.PROJECTIONS, weights)}
+    if surgery.is_conv1d(module):
+        return {name: module.weight.T}
+    return {name: module.weight} if surgery.is_linear(module) or surgery.is_embedding(module) else {}
 
 
 def _formats(format: str | Mapping[str, str | None], names: list[str]) -> dict[str, str]:
@@ -94,7 +99,7 @@ def _formats(format: str | Mapping[str, str | None], names: list[str]) -> dict[s
         return dict.fromkeys(names, find_format(format, "quantize_model").name)
     chosen: dict[str, str | None] = {}
     for pattern, wanted in format.items():
-        matches = [name for name in names if fnmatchcase(name, pattern)]
+        matches = [name for name in names if fnmatchcase(name, str(pattern))]
         if not matches:
             raise ValueError(f"quantize_model: {pattern!r} matches no dense layer. Names are like {names[-1]!r}.")
         chosen = dict.fromkeys(matches, None if wanted is None else find_format(wanted, "quantize_model").name) | chosen
@@ -120,8 +125,9 @@ def _job(
     return _Job(weight, format, options)
 
 
-def _identity(job: _Job) -> tuple[int, str]:
-    return id(job.weight), job.format
+def _identity(job: _Job) -> Hashable:
+    """Equal for tied weights, even when each is a view made by `_dense`."""
+    return job.weight.device, job.weight.data_ptr(), job.weight.shape, job.weight.stride(), job.format
 
 
 def _pack(job: _Job, backend: str | None) -> PackedWeight:

@@ -79,8 +79,6 @@ def test_casts_and_copies_keep_ties_bytes_and_frequencies(family, tiny, save, de
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bits_are_about_as_close_as_transformers_own(family, dtype, tiny, save, device, batch):
-    if device == "cpu" and (dtype == torch.float16 or family not in ("gemma2", "qwen3")):
-        pytest.skip("the emulator would compile a shader for each dtype")
     source, ids = tiny(family), batch["input_ids"][:1]
     model = nn.from_gguf(save(source), device=device, dtype=dtype, attn_implementation="lowbit")
     with torch.no_grad():

@@ -21,6 +21,15 @@ def test_compare_over_windows(tiny, device):
     assert list(vars(result).values()) == pytest.approx([*(value.item() for value in expected), 10], rel=1e-4)
 
 
+def test_a_baseline_runs_once_and_gives_what_compare_gives(tiny):
+    dense, others, calls = tiny("qwen3").dense, [tiny("llama").dense, tiny("qwen2").dense], []
+    expected = [nn.compare(model, dense, IDS, context=6) for model in others]
+    dense.register_forward_hook(lambda *_: calls.append(1))
+    baseline = nn.Baseline(dense, IDS, context=6)
+    assert [baseline.compare(model) for model in others] == expected
+    assert len(calls) == 2
+
+
 def test_text_goes_through_the_files_own_tokenizer(tiny, save, device):
     source = tiny("llama")
     tokens = source.metadata["tokenizer.ggml.tokens"]
@@ -54,3 +63,16 @@ def test_bad_text(text, error, message, tiny):
     model = tiny("llama").dense
     with pytest.raises(error, match=message):
         nn.compare(model, model, text)
+
+
+def test_bad_models(tiny):
+    model, small = tiny("llama").dense, tiny("llama").dense
+    small.resize_token_embeddings(64)
+    with pytest.raises(ValueError, match="outside the model's vocabulary of 64"):
+        nn.compare(model, small, IDS)
+    with pytest.raises(ValueError, match="model has 96 logits, but baseline has 64"):
+        nn.compare(model, small, IDS[:4])
+    with pytest.raises(TypeError, match="baseline is a str, but must be a transformers causal language model"):
+        nn.compare(model, "gpt2", IDS)
+    with pytest.raises(TypeError, match="collect_importance: model is a Linear"):
+        nn.collect_importance(torch.nn.Linear(2, 2), IDS)

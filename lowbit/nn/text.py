@@ -1,0 +1,53 @@
+"""Runs a causal language model over text, a window of tokens at a time."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowbit.arrays import describe
+from lowbit.nn.loading import load_tokenizer
+
+
+def check_language_model(caller: str, name: str, model: Any) -> None:
+    if not isinstance(model, nn.Module) or not hasattr(model, "config"):
+        raise TypeError(f"{caller}: {name} is {describe(model)}, but must be a transformers causal language model.")
+
+
+def windows_of(caller: str, model: Any, text: str | Tensor, tokenizer: Any, context: int) -> list[Tensor]:
+    """Token ids, in runs of 2 to `context`."""
+    if not isinstance(context, int) or context < 2:
+        raise ValueError(f"{caller}: context is {context!r}, but must be an integer of at least 2.")
+    if isinstance(text, str):
+        tokenizer = _tokenizer_of(caller, model) if tokenizer is None else tokenizer
+        text = torch.tensor(tokenizer(text)["input_ids"], dtype=torch.int64)
+    if not isinstance(text, Tensor) or text.dtype not in (torch.int32, torch.int64) or text.ndim not in (1, 2):
+        raise TypeError(f"{caller}: text is {describe(text)}, but must be a string, or token ids with one or two axes.")
+    ids = torch.atleast_2d(text).to("cpu", torch.int64, copy=True)
+    if not len(ids) or ids.shape[1] < 2:
+        raise ValueError(f"{caller}: text has {ids.numel()} tokens, but needs at least 2 in a row.")
+    return [window for row in ids for window in row.split(context) if len(window) > 1]
+
+
+@torch.no_grad()
+def logits_of(caller: str, model: Any, window: Tensor) -> Tensor:
+    """In eval mode. Each module is left in the mode that it had."""
+    vocabulary = model.config.get_text_config().vocab_size
+    if window.min() < 0 or window.max() >= vocabulary:
+        raise ValueError(f"{caller}: text has ids outside the model's vocabulary of {vocabulary}.")
+    modes = {module: module.training for module in model.modules()}
+    try:
+        return model.eval()(window[None].to(model.device), use_cache=False).logits[0]
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _tokenizer_of(caller: str, model: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    source = model.config.name_or_path
+    if not source:
+        raise ValueError(f"{caller}: the model was not loaded from anywhere, so pass tokenizer= or token ids.")
+    return load_tokenizer(source) if Path(source).is_file() else AutoTokenizer.from_pretrained(source)
