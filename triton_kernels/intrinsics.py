@@ -1,4 +1,4 @@
-"""PTX instructions that Triton does not offer, each with a twin in plain Triton for the interpreter."""
+"""Small helpers for any kernel. Those in PTX or libdevice have a twin in plain Triton for the interpreter."""
 
 import math
 
@@ -7,14 +7,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait, libdevice
 
 from lowbit.triton_kernels.interpreter import twin_of
+from lowbit.triton_kernels.launch import next_power_of_2
 
 INF = tl.constexpr(math.inf)
 
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """The width of a tile that holds `size` elements."""
-    return 1 << max(size - 1, 0).bit_length()
+padded = triton.constexpr_function(next_power_of_2)  # the width of a tile that holds so many elements
 
 
 @triton.jit

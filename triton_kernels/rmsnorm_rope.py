@@ -5,19 +5,17 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
-from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides
 from lowbit.triton_kernels.rotary import (
-    MANY_TOKENS,
+    launch_over_heads,
     load_angles,
     load_channels,
     locate,
     new_output,
     rotate,
     store_channels,
-    tile,
 )
 
 
@@ -34,24 +32,15 @@ def rmsnorm_rope(
 ) -> torch.Tensor:
     """Normalise each head of `x [batch, seq, heads, dim]` unless `weight` is None, scale it, and rotate it."""
     checks.rmsnorm_rope(x, weight, positions, frequencies, eps, weight_offset, scale, out_dtype)
-    device = common_device(
-        "rmsnorm_rope", DEVICE_KINDS, x=x, weight=weight, positions=positions, frequencies=frequencies
-    )
-    (batch, seq, heads, dim), pairs = x.shape, frequencies.shape[0]
+    common_device("rmsnorm_rope", DEVICE_KINDS, x=x, weight=weight, positions=positions, frequencies=frequencies)
     out = new_output(x, out_dtype)
-    tile_heads, warps = tile(batch * seq >= MANY_TOKENS, heads, dim)
-    launch(
+    launch_over_heads(
         _rmsnorm_rope,
-        (batch * seq * cdiv(heads, tile_heads) if dim else 0,),
-        device,
-        *(x, weight, positions, frequencies, out),
+        x,
+        len(frequencies),
+        *(weight, positions, frequencies, out),
         *(x.stride(), 0 if weight is None else weight.stride(0), *broadcast_strides(positions), frequencies.stride(0)),
-        *(seq, float(eps), float(weight_offset), float(scale)),
-        HEADS=heads,
-        DIM=dim,
-        PAIRS=pairs,
-        TILE_HEADS=tile_heads,
-        num_warps=warps,
+        *(x.shape[1], float(eps), float(weight_offset), float(scale)),
     )
     return out
 

@@ -5,19 +5,17 @@ import triton
 import triton.language as tl
 
 from lowbit import checks
-from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.intrinsics import is_finite, padded, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides
 from lowbit.triton_kernels.rotary import (
-    MANY_TOKENS,
+    launch_over_heads,
     load_angles,
     load_channels,
     locate,
     new_output,
     rotate,
     store_channels,
-    tile,
 )
 
 
@@ -31,22 +29,11 @@ def tail_rope(
 ) -> torch.Tensor:
     """Rotate adjacent channels at the end of each head of `x [batch, seq, heads, dim]`. Non-finite inputs give 0."""
     checks.tail_rope(x, positions, frequencies, out_dtype)
-    device = common_device("tail_rope", DEVICE_KINDS, x=x, positions=positions, frequencies=frequencies)
-    (batch, seq, heads, dim), pairs = x.shape, frequencies.shape[0]
+    common_device("tail_rope", DEVICE_KINDS, x=x, positions=positions, frequencies=frequencies)
     out = new_output(x, out_dtype)
-    tile_heads, warps = tile(batch * seq >= MANY_TOKENS, heads, dim)
-    launch(
-        _tail_rope,
-        (batch * seq * cdiv(heads, tile_heads) if dim else 0,),
-        device,
-        *(x, positions, frequencies, out, x.stride(), *broadcast_strides(positions), frequencies.stride(0)),
-        *(seq, -1.0 if inverse else 1.0),
-        HEADS=heads,
-        DIM=dim,
-        PAIRS=pairs,
-        TILE_HEADS=tile_heads,
-        num_warps=warps,
-    )
+    strides = x.stride(), *broadcast_strides(positions), frequencies.stride(0)
+    direction = -1.0 if inverse else 1.0
+    launch_over_heads(_tail_rope, x, len(frequencies), positions, frequencies, out, *strides, x.shape[1], direction)
     return out
 
 

@@ -42,12 +42,8 @@ def byte_of(word: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     """One unsigned byte as float32. In this form it is a single instruction."""
     return tl.inline_asm_elementwise(
         f"{{.reg .b32 byte; bfe.u32 byte, $1, {8 * BYTE}, 8; cvt.rn.f32.u8 $0, byte;}}",
-        "=f,r",
-        [word],
-        tl.float32,
-        True,
-        1,
-    )
+        "=f,r", [word], tl.float32, is_pure=True, pack=1,
+    )  # fmt: skip
 
 
 @twin_of(byte_of)
