@@ -1,5 +1,6 @@
 """`attention` on bfloat16, beside FlexAttention and cuDNN. Each is given the memory layout that it asks for."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from lowbit import triton_kernels as tk
+from lowbit.bench.compile_ahead import Calls
 from lowbit.bench.results import OURS, Options, Row
 from lowbit.bench.timing import copies_for, device_us, host_us, require_close
 
@@ -30,6 +32,19 @@ class Problem(NamedTuple):
     window: int | None = None
     soft_cap: float | None = None
 
+    def inputs(self, device: str) -> Inputs:
+        q, kv = (self.batch, self.q_len, self.heads, self.dim), (self.batch, self.kv_len, self.kv_heads, self.dim)
+        return [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in (q, kv, kv)]
+
+    def ranges(self, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first and the last key of each query."""
+        last = torch.arange(self.kv_len - self.q_len, self.kv_len, device=device)
+        return last - (self.window or self.kv_len) + 1, last
+
+    def ours(self, device: str) -> functools.partial[torch.Tensor]:
+        first = self.ranges(device)[0] if self.window else None
+        return functools.partial(tk.attention, first=first, soft_cap=self.soft_cap)
+
 
 PROBLEMS = (
     *(
@@ -50,29 +65,38 @@ PROBLEMS = (
 
 
 def run(options: Options) -> Iterator[Row]:
-    for problem in PROBLEMS:
-        yield _measure(problem)
+    for problem in _problems(options):
+        yield _measure(problem, options)
         torch.compiler.reset()  # or torch would stop compiling after eight shapes
 
 
-def _measure(problem: Problem) -> Row:
+def first_calls(options: Options) -> Iterator[Calls]:
+    for problem in _problems(options):
+        yield [functools.partial(problem.ours("meta"), *problem.inputs("meta"))]
+
+
+def _problems(options: Options) -> list[Problem]:
+    return [problem for problem in PROBLEMS if not options.groups or problem.group in options.groups]
+
+
+def _measure(problem: Problem, options: Options) -> Row:
     group, batch, q_len, kv_len, heads, kv_heads, dim, window, soft_cap = problem
-    shapes = (batch, q_len, heads, dim), (batch, kv_len, kv_heads, dim), (batch, kv_len, kv_heads, dim)
     nbytes = 4 * batch * dim * (q_len * heads + kv_len * kv_heads)
-    sets = [[torch.randn(s, dtype=torch.bfloat16, device=DEVICE) for s in shapes] for _ in range(copies_for(nbytes))]
-    last = torch.arange(kv_len - q_len, kv_len, device=DEVICE)
-    first = last - (window or kv_len) + 1
+    sets = [problem.inputs(DEVICE) for _ in range(copies_for(nbytes))]
+    (first, last), attend = problem.ranges(DEVICE), problem.ours(DEVICE)
     expected = _last_queries(sets[0], first, last, soft_cap)
 
     def ours(inputs: Inputs) -> torch.Tensor:
-        return tk.attention(*inputs, first=first if window else None, soft_cap=soft_cap)
+        return attend(*inputs)
 
     require_close(f"attention ({group})", ours(sets[0])[:, -CHECKED_QUERIES:], expected, TOLERANCE)
     calls = 4 if q_len > 1 else 24
     times, host = {OURS: device_us(ours, sets, calls)}, {OURS: host_us(lambda: ours(sets[0]), calls)}
 
     sets = [[x.transpose(1, 2).contiguous() for x in inputs] for inputs in sets]
-    peers = {"FlexAttention": _flex(problem)} | ({} if window or soft_cap else {"cuDNN": _cudnn})
+    peers = {"FlexAttention": _flex(problem)} if options.wants("FlexAttention") else {}
+    if not (window or soft_cap):
+        peers["cuDNN"] = _cudnn
     for name, peer in peers.items():
         require_close(name, peer(sets[0]).transpose(1, 2)[:, -CHECKED_QUERIES:], expected, TOLERANCE)
         times[name] = device_us(peer, sets, calls)

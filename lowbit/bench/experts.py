@@ -7,7 +7,7 @@ import torch
 
 from lowbit import triton_kernels as tk
 from lowbit.bench.linear import TOLERANCE
-from lowbit.bench.results import OURS, Options, Row
+from lowbit.bench.results import OURS, Options, Row, counted
 from lowbit.bench.timing import device_us, host_us, require_close
 from lowbit.bench.weights import cold_copies, random_weights
 from lowbit.tensor import QuantizedTensor
@@ -22,7 +22,7 @@ N_EXPERTS, TOP_K = 128, 8
 def run(options: Options) -> Iterator[Row]:
     for format in options.formats or FORMATS:
         for shape in options.shapes or SHAPES:
-            w = random_weights(format, (N_EXPERTS, *shape))
+            w = random_weights(format, (N_EXPERTS, *shape), DEVICE)
             for tokens in options.rows or TOKENS:
                 yield _measure(w, tokens)
 
@@ -42,9 +42,9 @@ def _measure(w: QuantizedTensor, tokens: int) -> Row:
     ours = device_us(lambda call: tk.expert_linear(x, *call), calls, 1)
 
     used = len(experts.unique())
-    stacked = random_weights(w.format, (used * n, k))
+    stacked = random_weights(w.format, (used * n, k), DEVICE)
     rows = torch.randn(tokens * TOP_K // used, k, dtype=torch.bfloat16, device=DEVICE)
     times = {OURS: ours, "one linear": device_us(functools.partial(tk.linear, rows), cold_copies(stacked))}
     host = {OURS: host_us(lambda: tk.expert_linear(x, w, experts))}
-    group = f"{w.format}, {tokens} token{'s' * (tokens > 1)}"
-    return Row("expert_linear", group, f"{N_EXPERTS}×{n}×{k}", times, host, stacked.nbytes, 2 * experts.numel() * n * k)
+    group, flops = f"{w.format}, {counted(tokens, 'token')}", 2 * experts.numel() * n * k
+    return Row("expert_linear", group, f"{N_EXPERTS}×{n}×{k}", times, host, stacked.nbytes, flops, w.format, tokens)

@@ -9,12 +9,14 @@ from torch.nn import functional
 
 from lowbit import triton_kernels as tk
 from lowbit.bench import peer_bitsandbytes, peer_ggml
+from lowbit.bench.compile_ahead import Calls
 from lowbit.bench.floors import read_us
-from lowbit.bench.results import OURS, Options, Row
+from lowbit.bench.results import OURS, Options, Row, counted
 from lowbit.bench.timing import copies_for, device_us, host_us, require_close
 from lowbit.bench.weights import cold_copies, random_weights
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.tensor import QuantizedTensor
+from lowbit.triton_kernels.linear import MOST_FUSED_ROWS
 
 DEVICE = "cuda"
 FORMATS = ("q5_k", "nf4")
@@ -29,8 +31,18 @@ PEER_TOLERANCE = 0.1  # ggml rounds activations to 8 bits, and bitsandbytes its 
 def run(options: Options) -> Iterator[Row]:
     for format in options.formats or FORMATS:
         for shape in options.shapes or SHAPES:
-            yield from _measure(random_weights(format, shape), options)
+            yield from _measure(random_weights(format, shape, DEVICE), options)
             torch.cuda.empty_cache()
+
+
+def first_calls(options: Options) -> Iterator[Calls]:
+    for format in options.formats or FORMATS:
+        weights = [random_weights(format, shape, "meta") for shape in options.shapes or SHAPES]
+        yield [functools.partial(tk.dequantize, w) for w in weights]
+        for m in options.rows or ROWS:
+            if m <= MOST_FUSED_ROWS:  # more go to the kernel of the dequantize suite, and to cuBLAS
+                inputs = [torch.empty(m, w.shape[1], dtype=torch.bfloat16, device="meta") for w in weights]
+                yield [functools.partial(tk.linear, x, w) for x, w in zip(inputs, weights)]
 
 
 def _measure(w: QuantizedTensor, options: Options) -> Iterator[Row]:
@@ -42,7 +54,7 @@ def _measure(w: QuantizedTensor, options: Options) -> Iterator[Row]:
         expected, calls = x.float() @ decoded.T, 24 if m < 512 else 4
         require_close(f"linear ({w.format}, {m} rows)", tk.linear(x, w), expected, TOLERANCE)
         times = {OURS: device_us(functools.partial(tk.linear, x), weights, calls)}
-        if options.ggml is not None and w.format in BLOCK_FORMATS:
+        if options.ggml is not None and options.wants("ggml") and w.format in BLOCK_FORMATS:
             times["ggml"] = _time_ggml(options.ggml, x, w, expected)
         if peer_bitsandbytes.can_multiply(w.format):
             converted = [peer_bitsandbytes.convert(copy) for copy in weights]
@@ -54,7 +66,7 @@ def _measure(w: QuantizedTensor, options: Options) -> Iterator[Row]:
             OURS: host_us(functools.partial(tk.linear, x, w), calls),
             "cuBLAS": host_us(functools.partial(functional.linear, x, dense[0]), calls),
         }
-        group = f"{w.format}, {m} row{'s' * (m > 1)}"
+        group = f"{w.format}, {counted(m, 'row')}"
         nbytes, flops = w.nbytes + 2 * m * (n + k), 2 * m * n * k
         yield Row("linear", group, f"{n}×{k}", times, host, nbytes, flops, w.format, m)
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from lowbit import metal_kernels as mk
-from lowbit.bench.results import OURS, Options, Row
+from lowbit.bench.results import OURS, Options, Row, counted
 from lowbit.bench.timing import REPLAYS, WARM_UP_REPLAYS, require_close
 from lowbit.bench.weights import random_weights
 from lowbit.tensor import QuantizedTensor
@@ -39,7 +39,7 @@ def run(options: Options) -> Iterator[Row]:
 def _linear(w: QuantizedTensor, dense: torch.Tensor, rows: int) -> Row:
     n, k = w.shape
     x = torch.randn(rows, k, dtype=torch.float16, device=DEVICE)
-    group = f"{w.format}, {rows} row{'s' * (rows > 1)}"
+    group = f"{w.format}, {counted(rows, 'row')}"
     times = _compare(f"linear ({group})", lambda: mk.linear(x, w), lambda: functional.linear(x, dense))
     return Row("linear", group, f"{n}×{k}", times, nbytes=w.nbytes + 2 * rows * (n + k), flops=2 * rows * n * k)
 

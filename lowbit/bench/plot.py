@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from lowbit.arrays import cdiv
 from lowbit.bench.results import OURS, Row
 
 BASELINE = "cuBLAS"
@@ -19,7 +20,7 @@ def plot_linear(rows: Sequence[Row], title: str, path: Path) -> None:
     for row in sorted((row for row in rows if row.op == "linear"), key=lambda row: row.batch):
         panels[f"{row.format}, {row.shape}"].append(row)
     across = min(len(panels), MOST_PANELS_ACROSS)
-    down = -(-len(panels) // across)
+    down = cdiv(len(panels), across)
     figure = Figure(figsize=(4.6 * across, 3.4 * down), layout="constrained")
     figure.suptitle(title, fontsize="medium")
     for index, (name, points) in enumerate(panels.items(), start=1):

@@ -1,10 +1,10 @@
 """What a suite takes and gives, and how its results are shown."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.markup import escape
@@ -16,12 +16,23 @@ OURS = "lowbit"
 
 @dataclass(frozen=True)
 class Options:
-    """Empty sequences mean the suite's own defaults. `ggml` is a folder that holds ggml's CUDA library."""
+    """Whatever is empty means the suite's own defaults.
+
+    Attributes:
+        ggml: A folder that holds ggml's CUDA library.
+        groups: Those of the attention suite.
+        peers: Of the peers that take long to set up, only these run.
+    """
 
     formats: Sequence[str] = ()
     rows: Sequence[int] = ()
     shapes: Sequence[tuple[int, int]] = ()
     ggml: Path | None = None
+    groups: Sequence[str] = ()
+    peers: Collection[str] = ()
+
+    def wants(self, peer: str) -> bool:
+        return not self.peers or peer in self.peers
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class Row:
         host_us: What an eager call costs the host, likewise.
         nbytes: The fewest bytes that the op must move.
         flops: The arithmetic that it must do.
-        format, batch: For `linear`, the weights' format and the rows of x.
+        format, batch: The weights' format, and the rows of x or the tokens, where an op has them.
         weight_bytes: For a whole model, the memory that each implementation's weights take.
     """
 
@@ -50,8 +61,19 @@ class Row:
     weight_bytes: dict[str, int] = field(default_factory=dict)
 
 
+class Limits(NamedTuple):
+    """The most that a card's memory reads and its tensor cores compute."""
+
+    bytes_per_us: float
+    flops_per_us: float
+
+
 class WrongResult(Exception):
     """An implementation failed the check that comes before its timing."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count > 1)}"
 
 
 def table(rows: Sequence[Row]) -> Table:

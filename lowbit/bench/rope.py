@@ -7,7 +7,7 @@ import torch
 
 from lowbit import triton_kernels as tk
 from lowbit.bench.floors import copy_us
-from lowbit.bench.results import OURS, Options, Row
+from lowbit.bench.results import OURS, Options, Row, counted
 from lowbit.bench.timing import copies_for, device_us, host_us, require_close
 from lowbit.rope import rope_frequencies
 
@@ -60,4 +60,4 @@ def _measure(
         times[name] = device_us(functools.partial(function, **arguments), inputs, 8)
     times["copy"] = copy_us(nbytes)
     host = {OURS: host_us(lambda: ours(x, **arguments))}
-    return Row(ours.__name__, f"{tokens} token{'s' * (tokens > 1)}", f"{heads}×{dim}", times, host, nbytes)
+    return Row(ours.__name__, counted(tokens, "token"), f"{heads}×{dim}", times, host, nbytes, batch=tokens)

@@ -35,4 +35,4 @@ def _measure(rows: int, experts: int, k: int) -> Row:
         require_close(f"{name} router", weights, best.double().softmax(dim=-1), 1e-5)
         times[name] = device_us(functools.partial(router, k=k), inputs)
     host = {OURS: host_us(lambda: tk.softmax_topk(logits, k))}
-    return Row("softmax_topk", f"{rows}×{experts}", f"k = {k}", times, host, logits.nbytes + 8 * rows * k)
+    return Row("softmax_topk", f"{rows}×{experts}", f"k = {k}", times, host, logits.nbytes + 8 * rows * k, batch=rows)

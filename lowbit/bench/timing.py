@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lowbit.arrays import cdiv
 from lowbit.bench.results import WrongResult
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ REPLAYS, WARM_UP_REPLAYS = 15, 2
 
 def copies_for(nbytes: int) -> int:
     """How many distinct inputs a rotation needs so that none is served from the L2 cache."""
-    return min(MOST_COPIES, max(2, -(-COLD_BYTES // nbytes)))
+    return min(MOST_COPIES, max(2, cdiv(COLD_BYTES, nbytes)))
 
 
 def device_us(call: Callable[[T], Any], inputs: Sequence[T], calls: int = 24) -> float:

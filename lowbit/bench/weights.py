@@ -5,7 +5,7 @@ import math
 import torch
 
 from lowbit import code_tables
-from lowbit.arrays import to_torch
+from lowbit.arrays import cdiv, to_torch
 from lowbit.bench.timing import copies_for
 from lowbit.formats import FORMATS, BlockFormat
 from lowbit.tensor import QuantizedTensor
@@ -30,12 +30,12 @@ def random_weights(name: str, shape: tuple[int, ...], device: str = "cuda") -> Q
             blocks[:, 0] = random_bytes(len(blocks), low=118, high=121)
         return QuantizedTensor.from_ggml(blocks, name, shape)
     return QuantizedTensor.from_codes(
-        random_bytes(-(-count * format.bits // 8)),
+        random_bytes(cdiv(count * format.bits, 8)),
         name,
         shape,
-        absmax=random_bytes(-(-count // 64)),
+        absmax=random_bytes(cdiv(count, 64)),
         block_size=64,
-        nested_absmax=scales(-(-count // (64 * 256)), 0.01),
+        nested_absmax=scales(cdiv(count, 64 * 256), 0.01),
         nested_code=to_torch(code_tables.DYNAMIC_MAP).to(device),
         nested_block_size=256,
         offset=scales(1, 0.05),

@@ -1,13 +1,17 @@
 """`lowbit bench`."""
 
+import itertools
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lowbit.bench import SUITES, device_of, run_suite
-from lowbit.bench.results import Options, Row, WrongResult, table, to_json
+from lowbit.bench import verdicts
+from lowbit.bench.results import Limits, Options, Row, WrongResult, table, to_json
+from lowbit.bench.suites import SUITES, Job, jobs_for
+from lowbit.bench.targets import TARGETS
 from lowbit.cli.common import (
     check_writable,
     choices,
@@ -22,6 +26,7 @@ from lowbit.cli.common import (
 from lowbit.formats import BLOCK_FORMATS, FORMATS
 
 MAX_ROWS, MAX_WEIGHTS = 65536, 2**31
+PLOTTED_TARGETS = ("q5_k", "nf4")  # the other formats have two points each
 
 
 def bench(
@@ -29,6 +34,7 @@ def bench(
     format: Annotated[list[str] | None, typer.Option(help="Weight formats. Repeat an option or use commas.")] = None,
     rows: Annotated[list[str] | None, typer.Option(metavar="M", help="Rows of x, such as 1,16.")] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Weight shapes, such as 4096x4096.")] = None,
+    targets: Annotated[bool, typer.Option("--targets", help="Time the cases of the targets, and judge them.")] = False,
     ggml: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds libggml-cuda.so.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also plot linear's speed by rows.")] = None,
@@ -36,6 +42,8 @@ def bench(
     """Time the kernels beside their peers on this machine's GPU. Each result is checked before it is timed."""
     suites, formats = choices("--suite", suite, SUITES), choices("--format", format, FORMATS)
     options = Options(formats, [*map(_rows, items(rows))], [_shape(text, formats) for text in items(shape)], ggml)
+    if targets and (suite or format or rows or shape):
+        refuse("--targets has its own cases, so it takes no --suite, --format, --rows or --shape.")
     check_writable("--json", json)
     check_writable("--plot", plot)
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -43,42 +51,89 @@ def bench(
     if plot is not None and suites and "linear" not in suites:
         refuse("--plot draws the linear suite, which --suite leaves out.")
 
-    import torch
+    device = _device([*suites, *(["linear"] if plot or targets else [])])
+    versions = _versions(ggml)
+    say(", ".join(f"{name} {version}" for name, version in versions.items()))
+    if targets:
+        jobs = jobs_for(TARGETS, ggml)
+        limits = _prepare(jobs)
+    else:
+        jobs = [Job(name, options) for name in suites or SUITES if SUITES[name] == device]
 
-    from lowbit.bench import peer_ggml
-    from lowbit.bench.plot import plot_linear
-    from lowbit.environment import environment
+    def judge(results: Sequence[Row]) -> list[verdicts.Verdict]:
+        return [verdicts.judge(target, results, limits) for target in TARGETS]
+
+    def save(results: Sequence[Row]) -> None:
+        if json is not None:
+            write_json(json, to_json(results, versions) | (verdicts.to_json(judge(results), limits) if targets else {}))
+
+    results, all_ran = _run(jobs, save)
+    if targets:
+        console.print(verdicts.table(judge(results), limits))
+    plotted = [row for row in results if row.op == "linear" and (not targets or row.format in PLOTTED_TARGETS)]
+    if plot is not None and plotted:
+        from lowbit.bench.plot import plot_linear
+
+        with refusing_bad_input():
+            plot_linear(plotted, versions["card"], plot)
+    if not all_ran:
+        raise typer.Exit(1)
+
+
+def _device(suites: Sequence[str]) -> str:
+    """This machine's kind of GPU, which all these suites must run on."""
+    import torch
 
     device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
     if device is None:
         refuse("lowbit bench needs a GPU, and torch finds none. Interpreted and emulated kernels are not timed.")
-    for name in [*suites, *(["linear"] if plot else [])]:
-        if device_of(name) != device:
-            refuse(f"the {name} suite runs on {device_of(name)}, but this machine has {device}.")
-    versions = environment()
-    if ggml is not None:
-        with refusing_bad_input():
-            versions["ggml"] = peer_ggml.load(ggml).ggml_version().decode()
-    say(", ".join(f"{name} {version}" for name, version in versions.items()))
+    for name in suites:
+        if SUITES[name] != device:
+            refuse(f"the {name} suite runs on {SUITES[name]}, but this machine has {device}.")
+    return device
+
+
+def _versions(ggml: Path | None) -> dict[str, str]:
+    from lowbit.bench import peer_ggml
+    from lowbit.environment import environment
+
+    with refusing_bad_input():
+        return environment() | ({} if ggml is None else {"ggml": peer_ggml.load(ggml).ggml_version().decode()})
+
+
+def _prepare(jobs: Sequence[Job]) -> Limits:
+    """Compile the jobs' kernels, and measure the card's limits."""
+    import torch
+
+    from lowbit.bench import floors
+    from lowbit.bench.compile_ahead import compile_ahead
+    from lowbit.triton_kernels.launch import card
+
+    with error_console.status("Compiling"):
+        compile_ahead(card(torch.device(floors.DEVICE, 0)), [calls for job in jobs for calls in job.first_calls()])
+        return floors.measure_limits()
+
+
+def _run(jobs: Sequence[Job], save: Callable[[Sequence[Row]], None]) -> tuple[list[Row], bool]:
+    """The results, which are saved after each job, and whether every job gave its own. One that fails gives none."""
+    import torch
 
     torch.manual_seed(0)
     results: list[Row] = []
-    try:
-        for name in suites or [name for name in SUITES if device_of(name) == device]:
-            first = len(results)
-            with error_console.status(f"Timing {name}"):
-                results.extend(run_suite(name, options))
-            for op in dict.fromkeys(row.op for row in results[first:]):
-                console.print(table([row for row in results[first:] if row.op == op]))
-    except WrongResult as wrong:
-        error_console.out(f"FAIL: {wrong}")
-        raise typer.Exit(1) from None
-    finally:
-        if json is not None:
-            write_json(json, to_json(results, versions))
-    if plot is not None:
-        with refusing_bad_input():
-            plot_linear(results, versions["card"], plot)
+    all_ran = True
+    for suite, its_jobs in itertools.groupby(jobs, lambda job: job.suite):
+        first = len(results)
+        for job in its_jobs:
+            try:
+                with error_console.status(f"Timing {suite}"):
+                    results += list(job.run())
+            except (WrongResult, torch.OutOfMemoryError) as error:
+                error_console.out(f"FAIL {suite}: {error}")
+                all_ran = False
+            save(results)
+        for op in dict.fromkeys(row.op for row in results[first:]):
+            console.print(table([row for row in results[first:] if row.op == op]))
+    return results, all_ran
 
 
 def _rows(text: str) -> int:

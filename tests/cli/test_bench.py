@@ -19,6 +19,7 @@ def bench(*arguments):
         (["--shape", "4096"], "--shape is '4096', but must be like 4096x4096"),
         (["--shape", "64x96", "--format", "q5_k"], "k must be a multiple of 256 for q5_k"),
         (["--plot", "speed.gif"], "must end in .png"),
+        (["--targets", "--rows", "1"], "--targets has its own cases"),
         (["--plot", "speed.png", "--suite", "rope"], "--plot draws the linear suite"),
     ],
 )
