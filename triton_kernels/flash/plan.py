@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 
 from lowbit.triton_kernels.launch import Card, next_power_of_2
+from lowbit.triton_kernels.tiles import TILES
 
 FEW_ROWS = 16
 # ptxas 12.8 miscompiles a wgmma loop whose K tiles are 64 channels wide and whose V tiles are 32.
@@ -74,24 +75,23 @@ def needs_float32(q_dtype: torch.dtype, kv_dtype: torch.dtype) -> bool:
 
 @functools.cache
 def choose_tiles(gpu: Card, few_rows: bool, q_dtype: torch.dtype, kv_dtype: torch.dtype, dim: int, v_dim: int) -> Tiles:
-    """A table measured on an H100, cut down until it fits the card's shared memory."""
+    """A row of TILES, cut down until it fits the card's shared memory."""
     k_width, v_width = (max(LEAST_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
     widest, float32 = max(k_width, v_width), needs_float32(q_dtype, kv_dtype)
     if float32 and not few_rows:
-        tiles = Tiles(64, 32, 32, 64, 4, 2)
+        name, k_width, v_width = "prefill, float32", 32, 64
     elif float32 and (kv_dtype == torch.float32 or widest > 256):
-        tiles = Tiles(FEW_ROWS, 64, 64, min(v_width, 128), 8, 2)
+        name, k_width, v_width = "decode, float32", 64, min(v_width, 128)
+    elif float32:
+        name = "decode, mixed types"
     elif few_rows:
-        tiles = Tiles(FEW_ROWS, 32 if float32 or widest > 256 else 64, k_width, v_width, 8 if widest > 256 else 4, 3)
+        name = "decode, width 256" if widest <= 256 else "decode, wider"
     elif gpu.capability != 90:  # without wgmma the queries stay in registers, which leaves room for less
-        tiles = Tiles(64, 32, min(k_width, 128), min(v_width, 128), 4, 2)
-    elif widest <= 128:
-        tiles = Tiles(64, 64, k_width, v_width, 4, 3)
-    elif widest <= 256:
-        tiles = Tiles(128, 64, k_width, v_width, 8, 2)
+        name, k_width, v_width = "prefill, without wgmma", min(k_width, 128), min(v_width, 128)
     else:
-        tiles = Tiles(64, 32, k_width, v_width, 8, 2)
+        name = f"prefill, width {max(widest, 128)}" if widest <= 256 else "prefill, wider"
 
+    tiles = Tiles(**{"rows": FEW_ROWS, "k_width": k_width, "v_width": v_width} | TILES[name])
     while tiles.shared_memory(4 if float32 else 2) > gpu.shared_memory and tiles.keys > 16:
         tiles = tiles._replace(stages=2) if tiles.stages > 2 else tiles._replace(keys=tiles.keys // 2)
     return tiles

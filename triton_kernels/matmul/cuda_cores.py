@@ -25,19 +25,20 @@ from lowbit.triton_kernels.matmul.operands import (
     tile_count,
     token_at,
 )
+from lowbit.triton_kernels.tiles import TILES
 
 MOST_TOKENS = 4
-ROWS = 4
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
     """A program takes `tokens` tokens, 1 or MOST_TOKENS."""
     m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(x)
-    threads, token_tiles = 64 if k > 1024 else 32, tile_count(m, tokens, routing)
+    tile = TILES[f"cuda_cores, tokens {tokens}, {'long' if k > 1024 else 'short'} k"]
+    rows, threads, token_tiles = tile["rows"], tile["threads"], tile_count(m, tokens, routing)
     launch(
-        _multiply, (cdiv(n, ROWS) * token_tiles,), x.device,
+        _multiply, (cdiv(n, rows) * token_tiles,), x.device,
         x, packed(w, k), out, routing, x.stride(0), m, n, token_tiles,
-        F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=ROWS, THREADS=threads, num_warps=threads // 32,
+        F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=rows, THREADS=threads, num_warps=threads // 32,
     )  # fmt: skip
 
 

@@ -25,6 +25,7 @@ from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
+from lowbit.triton_kernels.tiles import TILES
 
 MOST_TOKENS_WITH_LONG_RUNS, MOST_TOKENS = 4, 16
 
@@ -43,14 +44,16 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
     else:
         length, groups = 8, 1
     columns = 8 if m * groups <= 8 else 16
-    # Twice the warps pay while all programs still fit on the card at once.
-    warps = 8 if columns == 8 and k >= 2048 and tiles <= 2 * card(x.device).processors else 4
+    # More warps can pay while all programs still fit on the card at once.
+    one_wave = columns == 8 and k >= 2048 and tiles <= 2 * card(x.device).processors
+    tile = TILES[f"few_rows, columns {columns}" + ", one wave" * one_wave]
+    warps = tile["warps"]
     # Triton may spread single-word loads over the wrong lanes, which it cannot do to loads that it does not see.
     F = decoder(w.format, k, 256 * warps, unstaged=F.alignment.value < 16)
     launch(
         _multiply, (tiles,), x.device, x, packed(w, k), out, x.stride(0), m, n,
         F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, num_warps=warps, num_stages=1,
-        maxnreg=128 if columns == 8 else 168,  # left to itself, ptxas saves registers by delaying the loads
+        maxnreg=tile["registers"],  # left to itself, ptxas saves registers by delaying the loads
     )  # fmt: skip
 
 

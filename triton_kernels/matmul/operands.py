@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from lowbit.arrays import cdiv
+
 # A sum whose scale is applied afterwards could overflow where the true result does not. Kernels that work that way
 # accumulate the result times this, which they get for free by choosing the codes' exponent.
 SHRINK = tl.constexpr(2.0**-18)
@@ -51,7 +53,7 @@ def aligned_rows(x: torch.Tensor) -> torch.Tensor:
 
 def tile_count(m: int, tokens: int, routing: Routing) -> int:
     if routing.order is None:
-        return -(-m // tokens)
+        return cdiv(m, tokens)
     return len(routing.order) // tokens
 
 

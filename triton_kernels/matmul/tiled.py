@@ -29,9 +29,10 @@ from lowbit.triton_kernels.matmul.operands import (
     tile_count,
     token_at,
 )
+from lowbit.triton_kernels.tiles import TILES
 
 MOST_PARTS = tl.constexpr(8)
-ROWS = 64  # of w, for one program: the height of a `wgmma`
+REGISTERS_PER_PROCESSOR = 65536
 
 
 class Split(NamedTuple):
@@ -49,14 +50,16 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, rout
     """A program takes `tokens` tokens, as `tile_tokens` gives."""
     m, (n, k), device = out.y.shape[0], w.shape[-2:], x.device
     F, spans, token_tiles = decoder(w.format, k, 256, unstaged=True), cdiv(k, 256), tile_count(m, tokens, routing)
-    tiles = cdiv(n, ROWS) * token_tiles
+    tile = TILES[f"tiled, tokens {tokens}"]
+    rows, registers = tile["rows"], tile["registers"]
+    tiles, warps = cdiv(n, rows) * token_tiles, rows // 16
     # The weights are not prefetched, so it takes other programs on the processor to hide their latency.
-    registers, resident = (168, 3) if tokens == 64 else (128, 4)
+    resident = REGISTERS_PER_PROCESSOR // (32 * warps * registers)
     parts = _parts(tiles, spans, resident, card(device).processors)
 
     arranged, split = x.new_empty(token_tiles * spans * tokens * 256), None
     if parts > 1:
-        partial = x.new_empty(tiles * parts * ROWS * tokens, dtype=torch.float32)
+        partial = x.new_empty(tiles * parts * rows * tokens, dtype=torch.float32)
         split = Split(partial, x.new_empty(tiles, dtype=torch.int32))
     launch(
         _arrange, (token_tiles * spans * tokens // 16,), device, x, arranged, split, routing, *x.stride(), m, k, tiles,
@@ -64,7 +67,7 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, rout
     )  # fmt: skip
     launch(
         _multiply, (tiles * parts,), device, arranged, packed(w, k), out, split, routing, m, n, token_tiles, parts,
-        F=F, TOKENS=tokens, ROWS=ROWS, num_warps=ROWS // 16, num_stages=2, maxnreg=registers,
+        F=F, TOKENS=tokens, ROWS=rows, num_warps=warps, num_stages=tile["stages"], maxnreg=registers,
     )  # fmt: skip
 
 

@@ -1,0 +1,183 @@
+"""Times the candidates for each row of `triton_kernels/tiles.py` on this machine's GPU, and rewrites that table.
+
+    python scripts/tune_tiles.py [NAME ...]
+
+With names, only the rows that start with one of them are tuned. Run `lowbit conform` on the GPU afterwards.
+"""
+
+import functools
+import inspect
+import itertools
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from lowbit import triton_kernels as tk
+from lowbit.bench.attention import Problem
+from lowbit.bench.compile_ahead import compile_ahead
+from lowbit.bench.results import WrongResult
+from lowbit.bench.timing import copies_for, device_us, require_close
+from lowbit.bench.weights import random_weights
+from lowbit.triton_kernels import tiles
+from lowbit.triton_kernels.flash.plan import choose_tiles
+from lowbit.triton_kernels.launch import card
+
+DEVICE = "cuda"
+LEAST_GAIN = 1.03  # a smaller one may be noise, and the present tile stays
+TOLERANCE = 0.0625  # two steps of bfloat16 at four times the RMS of a row of the result
+BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
+
+Tile = dict[str, int]
+
+
+class Linear(NamedTuple):
+    format: str
+    shape: tuple[int, int]
+    rows: int
+    dtype: torch.dtype
+
+    op = "linear"
+
+    def inputs(self, device: str) -> list[Any]:
+        x = torch.randn(self.rows, self.shape[1], dtype=self.dtype, device=device)
+        return [x, random_weights(self.format, self.shape, device)]
+
+
+class Attention(NamedTuple):
+    problem: Problem
+    q_dtype: torch.dtype = BFLOAT16
+    kv_dtype: torch.dtype = BFLOAT16
+
+    op = "attention"
+
+    def inputs(self, device: str) -> list[Any]:
+        q, k, v = self.problem.inputs(device)
+        return [q.to(self.q_dtype), k.to(self.kv_dtype), v.to(self.kv_dtype)]
+
+
+class Trial(NamedTuple):
+    """The calls that reach a row of the table, and the values to try in each of its fields."""
+
+    cases: Sequence[Linear | Attention]
+    choices: dict[str, Sequence[int]]
+
+
+def linears(formats: str, shapes: Sequence[tuple[int, int]], rows: int, dtype: torch.dtype = BFLOAT16) -> list[Linear]:
+    return [Linear(format, shape, rows, dtype) for format in formats.split() for shape in shapes]
+
+
+def prefill(dim: int, *dtypes: torch.dtype) -> list[Attention]:
+    return [Attention(Problem("", 1, 4096, 4096, 4096 // dim, 2048 // dim, dim), *dtypes)]
+
+
+def decode(dims: Sequence[int], *dtypes: torch.dtype) -> list[Attention]:
+    sizes = itertools.product(((1, 1, 8192), (32, 1, 2048)), dims)
+    return [Attention(Problem("", *lengths, 4096 // dim, 2048 // dim, dim), *dtypes) for lengths, dim in sizes]
+
+
+SHORT, NARROW, WIDE = [(4096, 1024), (32000, 768)], [(4096, 4096), (4096, 14336)], [(14336, 4096), (28672, 8192)]
+CUDA_CORES = {"rows": (2, 4, 8), "threads": (32, 64, 128)}
+FEW_ROWS = {"warps": (4, 8), "registers": (128, 168)}
+TILED = {"rows": (64, 128), "stages": (2, 3), "registers": (128, 168)}
+DECODE = {"keys": (32, 64), "warps": (4, 8), "stages": (2, 3)}
+
+# "prefill, without wgmma" is left out, since no call reaches it on an H100.
+TRIALS = {
+    "cuda_cores, tokens 1, short k": Trial(linears("q4_k nf4", SHORT, 1), CUDA_CORES),
+    "cuda_cores, tokens 1, long k": Trial(linears("q5_k q6_k nf4", NARROW + WIDE, 1), CUDA_CORES),
+    "cuda_cores, tokens 4, short k": Trial(linears("q4_k", SHORT, 4, FLOAT32), CUDA_CORES),
+    "cuda_cores, tokens 4, long k": Trial(linears("q4_k", NARROW, 4, FLOAT32), CUDA_CORES),
+    "few_rows, columns 8, one wave": Trial(linears("q5_k", NARROW, 4) + linears("q6_k", NARROW, 2), FEW_ROWS),
+    "few_rows, columns 8": Trial(linears("q5_k", WIDE, 4) + linears("q6_k", WIDE, 2), FEW_ROWS),
+    "few_rows, columns 16": Trial(linears("q4_k q5_k", NARROW + WIDE, 16), FEW_ROWS),
+    "tiled, tokens 16": Trial(linears("q6_k nf4", NARROW + WIDE, 16), TILED),
+    "tiled, tokens 32": Trial(linears("q5_k nf4", NARROW + WIDE, 32), TILED),
+    "tiled, tokens 64": Trial(linears("q5_k nf4", NARROW + WIDE, 64), TILED),
+    "prefill, width 128": Trial(
+        prefill(128), {"rows": (64, 128), "keys": (64, 128), "warps": (4, 8), "stages": (2, 3)}
+    ),
+    "prefill, width 256": Trial(prefill(256), {"rows": (64, 128), "keys": (32, 64), "warps": (8,), "stages": (2, 3)}),
+    "prefill, wider": Trial(prefill(512), {"rows": (64,), "keys": (16, 32), "warps": (8,), "stages": (1, 2)}),
+    "prefill, float32": Trial(
+        prefill(128, FLOAT32, FLOAT32), {"rows": (64,), "keys": (32, 64), "warps": (4,), "stages": (2, 3)}
+    ),
+    "decode, width 256": Trial(decode((128, 256)), DECODE),
+    "decode, wider": Trial(decode((512,)), DECODE | {"keys": (16, 32)}),
+    "decode, mixed types": Trial(decode((128,), FLOAT32, BFLOAT16), DECODE),
+    "decode, float32": Trial(decode((128,), FLOAT32, FLOAT32), DECODE),
+}
+
+
+def candidates(name: str) -> list[Tile]:
+    """The present tile comes first."""
+    present, choices = tiles.TILES[name], TRIALS[name].choices
+    every = (dict(zip(choices, values)) for values in itertools.product(*choices.values()))
+    return [present, *(tile for tile in every if tile != present)]
+
+
+def call_with(name: str, tile: Tile, op: str, *inputs: Any) -> torch.Tensor:
+    """Goes round the caches, which would hold on to another tile."""
+    choose_tiles.cache_clear()
+    with mock.patch.dict(tiles.TILES, {name: tile}):
+        return inspect.unwrap(getattr(tk, op))(*inputs)
+
+
+def time_candidates(name: str) -> list[tuple[float, Tile]]:
+    """The geometric mean of the microseconds over the cases, for each tile whose results are the present one's."""
+    right = [(tile, []) for tile in candidates(name)]
+    for case in TRIALS[name].cases:
+        first = case.inputs(DEVICE)
+        sets = [first, *(case.inputs(DEVICE) for _ in range(copies_for(sum(x.nbytes for x in first)) - 1))]
+        expected = call_with(name, tiles.TILES[name], case.op, *first).float()
+        rms = expected.square().mean(dim=-1, keepdim=True).sqrt()
+        for tile, times in list(right):
+            call = functools.partial(call_with, name, tile, case.op)
+            try:
+                require_close(f"{name} with {tile}", call(*first) / rms, expected / rms, TOLERANCE)
+            except WrongResult as wrong:
+                print("FAIL:", wrong)
+                right.remove((tile, times))
+            else:
+                times.append(device_us(lambda inputs, call=call: call(*inputs), sets, 8))
+    return [(statistics.geometric_mean(times), tile) for tile, times in right]
+
+
+def choose(present: Tile, timed: Sequence[tuple[float, Tile]]) -> Tile:
+    return min(timed, key=lambda pair: pair[0] * (1 if pair[1] == present else LEAST_GAIN))[1]
+
+
+def rewrite(path: Path, table: dict[str, Tile]) -> None:
+    head, opening, _ = path.read_text(encoding="utf-8").partition(" = {\n")
+    rows = "".join(f"    {json.dumps(name)}: {json.dumps(tile)},\n" for name, tile in table.items())
+    path.write_text(f"{head}{opening}{rows}}}\n", encoding="utf-8")
+
+
+def tune(names: Sequence[str], path: Path) -> None:
+    batches = []
+    for name in names:
+        calls = [(case.op, *case.inputs("meta")) for case in TRIALS[name].cases]
+        batches += [[functools.partial(call_with, name, tile, *call) for call in calls] for tile in candidates(name)]
+    compile_ahead(card(torch.device(DEVICE, 0)), batches)
+
+    table = dict(tiles.TILES)
+    for name in names:
+        timed = time_candidates(name)
+        table[name] = choose(table[name], timed)
+        for microseconds, tile in sorted(timed, key=lambda pair: pair[0]):
+            print(f"{name:30} {microseconds:8.1f} µs  {tile}", "chosen" * (tile == table[name]), flush=True)
+        rewrite(path, table)
+
+
+if __name__ == "__main__":
+    if not (wanted := [name for name in TRIALS if name.startswith(tuple(sys.argv[1:] or [""]))]):
+        sys.exit(f"No row starts with {' or '.join(sys.argv[1:])}. The rows are: {'; '.join(TRIALS)}.")
+    if not torch.cuda.is_available():
+        sys.exit("Tuning needs an NVIDIA GPU, and torch finds none.")
+    torch.manual_seed(0)
+    tune(wanted, Path(tiles.__file__))
