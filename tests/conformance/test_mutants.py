@@ -1,19 +1,15 @@
 import json
 import sys
 
-import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from lowbit import QuantizedTensor
 from lowbit.cli import app
 from lowbit.conformance.backends import missing
-from lowbit.conformance.case import Case
 from lowbit.conformance.mutants.edits import Edit, catalogue
 from lowbit.conformance.mutants.trial import try_edits
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import profile_cases
-from lowbit.conformance.runner import check
 
 
 def test_every_edit_still_fits_its_source_and_leaves_the_original_alone():
@@ -43,13 +39,3 @@ def test_a_misjudged_edit_is_reported(wrong, new, problem):
     edit = Edit("merge_attention", "edit", wrong, "exp_sums * np.exp(", new)
     [finding] = try_edits([edit], profile_cases("quick", ["merge_attention"], (), 0, 3), 0)
     assert finding.problem == problem
-
-
-def test_three_tf32_products_pass_at_their_worst():
-    worst = np.float32(1 + 2**-10 - 2**-23)  # every bit that TF32 drops is set
-    w = QuantizedTensor.from_codes(
-        np.zeros(1, np.uint8), "int8", (1, 1), absmax=np.float32([1]), block_size=32, code=np.full(256, worst)
-    )
-    [edit] = [edit for edit in catalogue() if edit.name == "three TF32 products"]
-    [outcome] = check(Case("linear", "int8", "one product", {"x": np.full((1, 1), worst), "w": w}), [edit.load()])
-    assert outcome.status == "passed", outcome.failure

@@ -7,7 +7,6 @@ from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.roundings import DIVISION_ERROR, FLOAT32_ROUNDING, FUNCTION_ERROR, OVERFLOW, SMALLEST_NORMAL
 from lowbit.ref.rmsnorm_rope import formula as rmsnorm_rope_formula
-from lowbit.ref.tail_rope import angles
 from lowbit.ref.tail_rope import formula as tail_rope_formula
 from lowbit.rope import rope_frequencies
 
@@ -86,7 +85,7 @@ def expect_tail_rope(
     positions = np.broadcast_to(positions, x.shape[:2]).astype(np.int64)
     value = evaluate(tail_rope_formula, widen(x), positions, frequencies, inverse=inverse)
     copied, tail = np.split(np.abs(widen(x)), [x.shape[-1] - 2 * len(frequencies)], axis=-1)
-    pair_size, angle = tail[..., 0::2] + tail[..., 1::2], evaluate(angles, positions, frequencies)
+    pair_size, angle = tail[..., 0::2] + tail[..., 1::2], _angles(positions, frequencies)
     rotated = np.isfinite(pair_size + angle) & (angle != 0)
     error = np.where(rotated, ROTATION_ERROR * pair_size + ROTATION_FLUSH, 0)
     bound = np.concatenate([np.zeros_like(copied), error.repeat(2, axis=-1)], axis=-1)
@@ -118,10 +117,15 @@ def expect_rmsnorm_rope(
 
     halves = [len(frequencies), 2 * len(frequencies)]
     (re, im, _), (re_error, im_error, rest_error) = (np.split(part, halves, axis=-1) for part in (size, error))
-    rotated = evaluate(angles, positions, frequencies) != 0
+    rotated = _angles(positions, frequencies) != 0
     pair_error = re_error + im_error + np.where(rotated, ROTATION_ERROR * (re + im) + ROTATION_FLUSH, 0)
     bound = np.concatenate([pair_error, pair_error, rest_error], axis=-1)
     return [(Expected(value, dtype, bound, non_finite=~np.isfinite(value), unspecified=unspecified),)]
+
+
+def _angles(positions: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """In NumPy, because JAX would flush a subnormal frequency, and a kernel need not."""
+    return positions.astype(np.float32)[..., None, None] * frequencies
 
 
 def _normalised(x: np.ndarray, gain: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

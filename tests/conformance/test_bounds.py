@@ -1,0 +1,30 @@
+"""Right kernels at the edges of what the ops permit, where a bound that is too tight would fail them."""
+
+import numpy as np
+import pytest
+
+from lowbit import QuantizedTensor
+from lowbit.conformance.case import Case
+from lowbit.conformance.mutants.edits import catalogue
+from lowbit.conformance.runner import check
+
+
+def failure(op, variant="unedited", **arguments):
+    [edit] = [edit for edit in catalogue() if (edit.op, edit.name) == (op, variant)]
+    [outcome] = check(Case(op, "", "", arguments), [edit.load()])
+    assert outcome.elements
+    return outcome.failure
+
+
+def test_three_tf32_products_at_their_worst():
+    worst = np.float32(1 + 2**-10 - 2**-23)  # every bit that TF32 drops is set
+    w = QuantizedTensor.from_codes(
+        np.zeros(1, np.uint8), "int8", (1, 1), absmax=np.float32([1]), block_size=32, code=np.full(256, worst)
+    )
+    assert failure("linear", "three TF32 products", x=np.full((1, 1), worst), w=w) is None
+
+
+@pytest.mark.parametrize(("op", "options"), [("tail_rope", {}), ("rmsnorm_rope", {"weight": None})])
+def test_a_subnormal_frequency_need_not_be_flushed(op, options):
+    x, positions = np.float32([[[[1, 0]]]]), np.int32([1_000_000])
+    assert failure(op, x=x, positions=positions, frequencies=np.float32([1e-40]), **options) is None
