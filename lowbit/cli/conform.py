@@ -89,7 +89,7 @@ def conform(
     if jobs is None:
         jobs = 1 if profile == "large" else default_jobs()  # a large case takes up to 28 GB of the GPU
     with refusing_bad_input():
-        suite = Suite(names, jobs, timeout, failures if shrink else None, seed)
+        suite = Suite(names, jobs, timeout, failures if shrink else None, seed, quick=profile == "quick")
     with suite:
         with refusing_bad_input():
             ops, has_gpu = defined_ops(ops, suite.backends), any(found.on_gpu for found in suite.backends)

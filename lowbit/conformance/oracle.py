@@ -8,14 +8,10 @@ import jax
 import numpy as np
 
 # Most shapes are compiled for one call on small arrays, so compiling quickly matters more than running quickly.
-_QUICK_COMPILE: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}
+_QUICK_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 if jax.__version_info__ < (0, 11):
     _QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
-
-# For the reference as a backend. Level 1 still fuses multiply-adds, which its exact results must withstand.
-QUICK_XLA_FLAGS = " ".join(
-    f"--{name}={str(value).lower()}" for name, value in (_QUICK_COMPILE | {"xla_backend_optimization_level": 1}).items()
-)
+QUICK_XLA_FLAGS = " ".join(f"--{name}={str(value).lower()}" for name, value in _QUICK_COMPILE.items())
 
 
 def evaluate(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
@@ -35,5 +31,4 @@ def widen(array: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _jitted(function: Callable[..., Any], static_names: tuple[str, ...]) -> Callable[..., Any]:
-    options = _QUICK_COMPILE | {"xla_backend_optimization_level": 0}
-    return jax.jit(function, static_argnames=static_names, compiler_options=options)
+    return jax.jit(function, static_argnames=static_names, compiler_options=_QUICK_COMPILE)

@@ -31,14 +31,22 @@ class Suite:
         backends: Names or paths. In this process, also modules or other objects with ops as attributes.
         timeout: Seconds that one backend may take over one case, compiling included.
         failures: The folder for replay files. With None, failures are neither shrunk nor saved.
+        quick: Whether workers compile the reference unoptimised, which takes a sixth of the time.
     """
 
     def __init__(
-        self, backends: Sequence[Any], jobs: int, timeout: float, failures: Path | None = None, seed: int = 0
+        self,
+        backends: Sequence[Any],
+        jobs: int,
+        timeout: float,
+        failures: Path | None = None,
+        seed: int = 0,
+        *,
+        quick: bool = False,
     ) -> None:
         make = functools.partial(Checker, list(backends))
         # XLA's flags hold for a whole process, and someone else's kernel must compile as it does for them.
-        environment = {"XLA_FLAGS": QUICK_XLA_FLAGS} if all(name in BACKENDS for name in backends) else {}
+        environment = {"XLA_FLAGS": QUICK_XLA_FLAGS} if quick and all(name in BACKENDS for name in backends) else {}
         self._workers: list[AnyWorker] = [Worker(make, environment) for _ in range(jobs)] or [InProcess(make)]
         self._given, self._timeout, self._failures, self._seed = backends, timeout, failures, seed
         self._first_failures: dict[tuple[str, str, str], Outcome] = {}

@@ -1,5 +1,6 @@
 """Keeps an object in another process, which is replaced when it crashes or hangs."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -132,6 +133,7 @@ def _serve(make: Callable[[], Any], environment: dict[str, str], pipe: Connectio
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update({"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **environment, **os.environ})
     torch.set_num_threads(1)
+    gc.freeze()  # tracing starts many collections, and each would walk all that JAX and torch have imported
     subject = None
     while True:
         try:
