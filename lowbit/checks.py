@@ -289,10 +289,11 @@ def _float_dtype(op: str, dtype: Any) -> None:
 def _number(op: str, name: str, value: Any, least: float = -math.inf) -> None:
     if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
         raise TypeError(f"{op}: {name} is {describe(value)}, but must be a Python number.")
-    if not -math.inf < value < math.inf or value < least:
+    number = value if isinstance(value, int) else float(value)  # a huge int would overflow a float
+    if not -math.inf < number < math.inf or number < least:
         limit = f" and at least {least}" if math.isfinite(least) else ""
         raise ValueError(f"{op}: {name} is {value}, but must be finite{limit}.")
-    if abs(value if isinstance(value, int) else float(value)) > MAX_NUMBER:
+    if abs(number) > MAX_NUMBER:
         raise ValueError(f"{op}: {name} is {value}, but its magnitude must be at most {MAX_NUMBER}.")
 
 
