@@ -1,6 +1,8 @@
 """The `lowbit` command. Each subcommand imports JAX and torch only when it runs, so that --help is quick."""
 
+import importlib.metadata
 import os
+from typing import Annotated
 
 import typer
 
@@ -18,8 +20,16 @@ app.command()(bench)
 app.command()(doctor)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"lowbit {importlib.metadata.version('lowbit')}")
+        raise typer.Exit
+
+
 @app.callback()
-def lowbit() -> None:
+def lowbit(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
     """Check, time and inspect low-bit LLM kernels and weights."""
 
 

@@ -29,25 +29,31 @@ MAX_CASES = 1_000_000
 INTERRUPTED = 130
 
 Backends = Annotated[
-    list[str] | None, typer.Option(help="ref, triton, metal, or your own: a module's name or a path to a .py file.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="ref, triton, metal, or your own: a module's name or a path to a .py file."),
 ]
 Jobs = Annotated[
-    int | None,
-    typer.Option(min=0, max=256, help="Worker processes. 0 runs in this one, for a debugger.", show_default=False),
+    int | None, typer.Option(metavar="N", min=0, max=256, help="Worker processes. 0 runs in this one, for a debugger.")
 ]
-Timeout = Annotated[int, typer.Option(min=1, max=86_400, help="Seconds after which a call counts as hung.")]
+Timeout = Annotated[int, typer.Option(metavar="SECONDS", min=1, max=86_400, help="After this a call counts as hung.")]
 
 
 def conform(
-    op: Annotated[list[str] | None, typer.Option(help="Only these ops. Repeat the option or use commas.")] = None,
+    op: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only these ops, such as linear. Repeat the option or use commas."),
+    ] = None,
     backend: Backends = None,
-    format: Annotated[list[str] | None, typer.Option(help="Only these weight formats, such as q5_k.")] = None,
+    format: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help=f"Only these weight formats: {', '.join(FORMATS)}.")
+    ] = None,
     profile: Annotated[
-        str, typer.Option(help="quick, full (10 times the cases), soak (300 times) or large (huge arrays, on a GPU).")
+        str,
+        typer.Option(metavar="NAME", help="quick, full (10× the cases), soak (300×) or large (huge arrays, on a GPU)."),
     ] = "quick",
-    seed: Annotated[int, typer.Option(min=0, help="Determines every case.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Determines every case.")] = 0,
     cases: Annotated[
-        int | None, typer.Option(min=1, max=MAX_CASES, help="Cases for each op and format.", show_default="by op")
+        int | None, typer.Option(metavar="N", min=1, max=MAX_CASES, help="Cases for each op and format.")
     ] = None,
     weights: Annotated[
         Path | None, typer.Option(metavar="FILE.gguf", help="Check dequantize and linear on this file's tensors.")
@@ -61,7 +67,10 @@ def conform(
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as JUnit XML.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML page.")] = None,
 ) -> None:
-    """Run the same seeded cases on every backend. Exits with 0 on a pass, 1 on a failure and 2 on a wrong call."""
+    """Run the same seeded cases on every backend, or on your own kernels.
+
+    Exits with 0 on a pass, 1 on a failure and 2 on a wrong call.
+    """
     if jobs != 0 and not mutants:
         start_importing()
     from lowbit.conformance.ops import OPS

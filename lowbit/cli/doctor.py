@@ -15,7 +15,10 @@ EXTRAS = {"transformers": "whole models in lowbit.nn", "bitsandbytes": "a peer i
 
 
 def doctor() -> None:
-    """Say which backends run here, how, and why not. Exits with 1 if one is installed but fails a small call."""
+    """Say which backends run here, how, and why not.
+
+    Exits with 1 if one is installed but fails a small call.
+    """
     from lowbit.conformance.backends import BACKENDS, missing
     from lowbit.environment import environment
 

@@ -23,7 +23,10 @@ def inspect(
     file: Annotated[Path, typer.Argument(help="A GGUF file, or a bitsandbytes checkpoint's folder or file.")],
     summary: Annotated[bool, typer.Option("--summary", help="List only the tensors that have a problem.")] = False,
 ) -> None:
-    """List a file's tensors, formats and bits per weight. Exits with 1 if any scale is not finite."""
+    """List a file's tensors, formats and bits per weight.
+
+    Exits with 1 if any scale is not finite.
+    """
     with refusing_bad_input():
         is_checkpoint = file.is_dir() or file.suffix.lower() in (".safetensors", ".json")
         weights = load_bitsandbytes(file) if is_checkpoint else load_gguf(file)

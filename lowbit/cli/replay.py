@@ -16,7 +16,10 @@ def replay(
     jobs: Jobs = None,
     timeout: Timeout = 120,
 ) -> None:
-    """Run a saved case again. Exits with 0 on a pass, 1 on a failure and 2 on a wrong call."""
+    """Run a saved case again.
+
+    Exits with 0 on a pass, 1 on a failure and 2 on a wrong call.
+    """
     if jobs != 0:
         start_importing()
     from lowbit.conformance.backends import BACKENDS

@@ -1,3 +1,5 @@
+from importlib import metadata
+
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -47,3 +49,8 @@ def test_a_broken_backend_fails_with_its_cause_and_the_others_are_still_tried(mo
     assert status == 1
     assert lines["metal"].startswith("BROKEN") and cause in lines["metal"]
     assert lines["ref"].startswith("works")
+
+
+def test_the_version_is_that_of_the_package():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"lowbit {metadata.version('lowbit')}\n")
