@@ -50,7 +50,7 @@ def train(model: Any, ids: Tensor, steps: int, learning_rate: float) -> Iterator
 def main(
     path: Path, text: str = TEXT, steps: int = 10, rank: int = 8, learning_rate: float = 3e-3, device: str | None = None
 ) -> None:
-    """Without a GPU the kernels are emulated, which is slow."""
+    """Teach the GGUF model at path a sentence with LoRA. Without a GPU the kernels are emulated, which is slow."""
     torch.manual_seed(0)
     model = lowbit.nn.from_gguf(path, device=device or torch.accelerator.current_accelerator(True) or "cpu")
     ids = lowbit.nn.load_tokenizer(path)(text, return_tensors="pt").input_ids.to(model.device)

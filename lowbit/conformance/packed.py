@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from lowbit import code_tables
+from lowbit.arrays import cdiv
 from lowbit.conformance.draw import Draw
 from lowbit.formats import FORMATS, TABLE_BLOCK_SIZES, BlockFormat, TableFormat
 from lowbit.tensor import QuantizedTensor
@@ -52,8 +53,8 @@ def _table_weights(
 ) -> QuantizedTensor:
     count, float32 = math.prod(shape), np.dtype(np.float32)
     block_size = draw.one_of(32, 64, 64, draw.one_of(*TABLE_BLOCK_SIZES))
-    blocks = -(-count // block_size)
-    data = draw.integers([-(-count * format.bits // 8)], np.uint8, 0, 255)
+    blocks = cdiv(count, block_size)
+    data = draw.integers([cdiv(count * format.bits, 8)], np.uint8, 0, 255)
     code = format.code
     if draw.in_turn(True, False, False) or scales == "exact":
         code = draw.floats(code.shape, float32, texture="integers" if scales == "exact" else "normal", scale=4)
@@ -69,7 +70,7 @@ def _table_weights(
         absmax=draw.integers([blocks], np.uint8, 0, 255),
         block_size=block_size,
         code=code,
-        nested_absmax=_scales(draw, -(-blocks // nested_block_size), float32, exponent, scales),
+        nested_absmax=_scales(draw, cdiv(blocks, nested_block_size), float32, exponent, scales),
         nested_code=code_tables.DYNAMIC_MAP,
         nested_block_size=nested_block_size,
         offset=_scales(draw, 1, float32, exponent, "typical"),

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lowbit import ref
-from lowbit.arrays import FLOATS
+from lowbit.arrays import FLOATS, cdiv
 from lowbit.conformance.case import Case, arrays_in, map_arrays
 from lowbit.conformance.ops import OPS
 from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
@@ -152,13 +152,13 @@ def _cut_weights(w: QuantizedTensor, index: tuple[slice, ...]) -> QuantizedTenso
     nibbles = TABLE_FORMATS[w.format].bits == 4
     codes = np.stack([data >> 4, data & 15], axis=1).ravel() if nibbles else data
     codes = codes[: math.prod(w.shape)].reshape(w.shape)[index].flatten()
-    blocks = -(-len(codes) // w.block_size)
+    blocks = cdiv(len(codes), w.block_size)
     if nibbles:
         codes = np.pad(codes, (0, len(codes) % 2))
         codes = codes[0::2] << 4 | codes[1::2]
     arrays = {**w.arrays, "data": codes, "absmax": w.arrays["absmax"][:blocks]}
     if w.nested_block_size:
-        arrays["nested_absmax"] = arrays["nested_absmax"][: -(-blocks // w.nested_block_size)]
+        arrays["nested_absmax"] = arrays["nested_absmax"][: cdiv(blocks, w.nested_block_size)]
     return replace(w, shape=shape, arrays=arrays)
 
 
