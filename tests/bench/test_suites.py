@@ -45,6 +45,7 @@ def run_targets(cpu_as_gpu, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_the_suites_give_what_the_targets_ask_for(run_targets, tmp_path):
     targets = [replace(target, kinds=target.kinds[:1]) for target in TARGETS if max(target.rows) <= 1]
     result, report = run_targets(targets)
