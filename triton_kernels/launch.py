@@ -14,6 +14,8 @@ from triton.runtime.jit import create_function_from_signature
 
 from lowbit.triton_kernels.interpreter import LANGUAGE_LOCK, interpret
 
+__all__ = ["launch"]
+
 DEVICE_KINDS = ("cuda", "cpu")
 
 

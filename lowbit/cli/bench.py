@@ -30,8 +30,8 @@ PLOTTED_TARGETS = ("q5_k", "nf4")  # the other formats have two points each
 
 
 def bench(
-    suite: Annotated[list[str] | None, typer.Option(help=f"Only these of {', '.join(SUITES)}.")] = None,
-    format: Annotated[list[str] | None, typer.Option(help="Weight formats. Repeat an option or use commas.")] = None,
+    suite: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"Only these of {', '.join(SUITES)}.")] = None,
+    format: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Weight formats, such as q5_k,nf4.")] = None,
     rows: Annotated[list[str] | None, typer.Option(metavar="M", help="Rows of x, such as 1,16.")] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Weight shapes, such as 4096x4096.")] = None,
     targets: Annotated[bool, typer.Option("--targets", help="Time the cases of the targets, and judge them.")] = False,
@@ -39,7 +39,10 @@ def bench(
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also plot linear's speed by rows.")] = None,
 ) -> None:
-    """Time the kernels beside their peers on this machine's GPU. Each result is checked before it is timed."""
+    """Time the kernels beside their peers on this machine's GPU.
+
+    Each result is checked before it is timed. An option that takes a list may be repeated, or hold commas.
+    """
     suites, formats = choices("--suite", suite, SUITES), choices("--format", format, FORMATS)
     options = Options(formats, [*map(_rows, items(rows))], [_shape(text, formats) for text in items(shape)], ggml)
     if targets and (suite or format or rows or shape):
