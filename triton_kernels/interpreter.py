@@ -118,7 +118,10 @@ def _binary_op(left: Any, right: Any, op: Callable[..., Any]) -> Any:
 def _dot(left: Any, right: Any, acc: Any, precision: Any, *rest: Any) -> Any:
     if left.dtype.scalar == tl.float32 and precision.name == "TF32":
         left, right = _to_tf32(left), _to_tf32(right)
-    return _Builder.create_dot(_BUILDER, _widen(left), _widen(right), acc, precision, *rest)
+    # Summed in float64: a float32 sum would follow the order of this CPU's BLAS, and round more than a matrix unit.
+    wide = interpreter.TensorHandle(acc.data.astype(np.float64), tl.float64)
+    total = _Builder.create_dot(_BUILDER, _widen(left), _widen(right), wide, precision, *rest)
+    return interpreter.TensorHandle(total.data.astype(acc.data.dtype), acc.dtype.scalar)
 
 
 def _to_tf32(handle: Any) -> Any:

@@ -22,6 +22,18 @@ def test_bfloat16_rounds_to_nearest_even_and_multiplies_as_torch_does():
     assert torch.equal(y, (x.bfloat16() * x.bfloat16()).float())
 
 
+@triton.jit
+def gram(source, target):
+    at = 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)
+    tl.store(target + at, tl.dot(tl.load(source + at), tl.trans(tl.load(source + at))))
+
+
+def test_a_dot_rounds_once_whatever_the_order_of_its_terms():
+    x, y = torch.ones(16, 16).half().fill_diagonal_(4096), torch.empty(16, 16)
+    launch(gram, (1,), CPU, x, y)
+    assert y.diagonal().tolist() == [2**24 + 16] * 16  # 2^24 + 15, of which a float32 sum would lose some ones
+
+
 @pytest.mark.parametrize(("shift", "length", "access"), [(1, 16, "loads"), (-1, 16, "loads"), (0, 15, "stores")])
 def test_an_access_outside_the_tensors_is_an_error(shift, length, access):
     buffer = torch.ones(64)
