@@ -34,7 +34,7 @@ def ulp_distance(actual: AnyArray, exact: AnyArray) -> np.ndarray:
 def round_to(x: AnyArray, dtype: Any) -> np.ndarray:
     """The nearest values of a float dtype, as float64, for modelling a rounding. Overflow gives ±Inf."""
     limits, x = _limits("round_to: dtype", dtype), to_numpy(x).astype(np.float64)
-    # A cast to bfloat16 goes through float32, and so would round twice.
+    # A cast to bfloat16 may go through float32, and so round twice.
     step = _step(x, limits)
     rounded = np.round(x / step) * step
     return np.where(np.abs(rounded) > float(limits.max), np.copysign(np.inf, x), rounded)

@@ -16,6 +16,11 @@ FLOAT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 TEXTURES = ("normal", "normal", "outliers", "wide", "positive", "cancelling", "ties", "extremes")
 
 
+def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A cast from float64. For bfloat16 it goes through float32, as only some versions of ml_dtypes do themselves."""
+    return (values.astype(np.float32) if dtype == BFLOAT16 else values).astype(dtype)
+
+
 class Draw:
     """A stream that depends only on the seed, the op, the format and the case's index."""
 
@@ -64,7 +69,7 @@ class Draw:
             values = self.sprinkle(values, [largest, -largest], 2)
         if non_finite:
             values = self.sprinkle(values, [np.nan, np.inf, -np.inf], self.one_of(1, 2, 3))
-        return np.array(values, dtype)
+        return narrow(values, dtype)
 
     def integers(
         self, shape: Sequence[int], dtype: DTypeLike, low: int, high: int, *, edges: Sequence[int] = ()

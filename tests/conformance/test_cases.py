@@ -24,7 +24,7 @@ def quick():
 
 def test_the_default_cases_have_the_same_bytes_on_every_machine(quick):
     """Change this only along with the code that draws cases."""
-    assert hashlib.sha256("".join(quick.values()).encode()).hexdigest()[:16] == "cca1dc1f13ae82c6"
+    assert hashlib.sha256("".join(quick.values()).encode()).hexdigest()[:16] == "d8d7f231c0752954"
 
 
 def test_a_filter_changes_no_case_and_full_extends_quick(quick):

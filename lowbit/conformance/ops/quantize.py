@@ -7,7 +7,7 @@ import numpy as np
 
 from lowbit import ref
 from lowbit.checks import SEARCHED_FORMATS
-from lowbit.conformance.draw import FLOAT_DTYPES, Draw
+from lowbit.conformance.draw import FLOAT_DTYPES, Draw, narrow
 from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import whole_blocks
@@ -68,7 +68,7 @@ def _with_special_blocks(draw: Draw, x: np.ndarray, block_size: int, nested: boo
     for block, bad in zip(spoilt[: len(blocks) // 2], draw.random.permutation([np.nan, np.inf, -np.inf])):
         block[draw.random.integers(len(block))] = bad
     with np.errstate(over="ignore"):
-        return values.reshape(x.shape).astype(x.dtype)
+        return narrow(values.reshape(x.shape), x.dtype)
 
 
 def observe(w: QuantizedTensor, arguments: Arguments) -> tuple[np.ndarray, ...]:
