@@ -30,6 +30,25 @@ def test_a_case_comes_back_as_it_was(op, path):
         assert {archive[name].dtype.name for name in archive} == {"uint8"}
 
 
+def test_version_1_stays_readable(path):
+    """This is what users have saved, so it must never change."""
+    w = {"format": "q8_0", "shape": [1, 32], "block_size": 32, "nested_block_size": None}
+    w["arrays"] = {"data": {"array": "array0", "dtype": "uint8", "shape": [1, 34]}}
+    case = {"op": "dequantize", "format": "q8_0", "label": "case 0", "layouts": {"w": "padded"}, "out": None}
+    case |= {"repeat": True, "gpu_only": False, "graph": False, "tiling": None}
+    case["arguments"] = {"w": {"weights": w}, "out_dtype": {"dtype": "bfloat16"}}
+    header = {"kind": "lowbit replay", "version": 1, "backend": "metal", "seed": 3, "case": case}
+    np.savez(path, header=np.frombuffer(json.dumps(header).encode(), np.uint8), array0=np.arange(34, dtype=np.uint8))
+    loaded, backend, seed = load(path)
+    assert (str(loaded), loaded.repeat, backend, seed) == (
+        "w=q8_0[1, 32] (padded), out_dtype=bfloat16",
+        True,
+        "metal",
+        3,
+    )
+    assert loaded.arguments["w"].arrays["data"].tolist() == [list(range(34))]
+
+
 def test_any_damaged_byte_is_refused_or_harmless(path):
     content, digest, refused = path.read_bytes(), load(path).case.digest(), 0
     for at in [*range(0, len(content), len(content) // 100), *range(len(content) - 200, len(content))]:

@@ -97,3 +97,12 @@ def test_bad_arguments():
         nn.Linear(w, backend="cuda")
     with pytest.raises(TypeError, match=r"dtype is torch\.float64"):
         nn.Embedding(w, dtype=torch.float64)
+
+
+def test_a_state_of_version_1_stays_loadable():
+    """This is what users have saved, so it must never change."""
+    description = b'{"version": 1, "format": "q8_0", "shape": [1, 32], "block_size": 32, "nested_block_size": null}'
+    data = torch.tensor([[0x00, 0x38, *range(32)]], dtype=torch.uint8)  # a scale of 0.5
+    layer = nn.Linear(random_weights("q8_0", (1, 32), "cpu"))
+    layer.load_state_dict({"packed.data": data, "packed._extra_state": torch.tensor(list(description)).byte()})
+    assert layer(torch.ones(32)).item() == sum(range(32)) / 2
