@@ -4,6 +4,7 @@ python examples/generate.py model.Q4_K_M.gguf "The capital of France is"
 """
 
 from pathlib import Path
+from typing import Annotated
 
 import torch
 import typer
@@ -13,9 +14,14 @@ import lowbit.nn
 
 
 def main(
-    path: Path, prompt: str, tokens: int = 32, chat: bool = False, float32: bool = False, device: str | None = None
+    path: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")],
+    prompt: str,
+    tokens: int = 32,
+    chat: bool = False,
+    float32: bool = False,
+    device: str | None = None,
 ) -> None:
-    """Continue a prompt with the GGUF model at path. With --chat the prompt is a user's message.
+    """Continue a prompt with a GGUF model. With --chat the prompt is a user's message.
 
     Without a GPU the kernels are emulated, which is slow.
     """

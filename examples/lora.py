@@ -5,7 +5,7 @@ python examples/lora.py model.Q4_K_M.gguf
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -48,9 +48,14 @@ def train(model: Any, ids: Tensor, steps: int, learning_rate: float) -> Iterator
 
 
 def main(
-    path: Path, text: str = TEXT, steps: int = 10, rank: int = 8, learning_rate: float = 3e-3, device: str | None = None
+    path: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")],
+    text: str = TEXT,
+    steps: int = 10,
+    rank: int = 8,
+    learning_rate: float = 3e-3,
+    device: str | None = None,
 ) -> None:
-    """Teach the GGUF model at path a sentence with LoRA. Without a GPU the kernels are emulated, which is slow."""
+    """Teach a GGUF model a sentence with LoRA. Without a GPU the kernels are emulated, which is slow."""
     torch.manual_seed(0)
     model = lowbit.nn.from_gguf(path, device=device or torch.accelerator.current_accelerator(True) or "cpu")
     ids = lowbit.nn.load_tokenizer(path)(text, return_tensors="pt").input_ids.to(model.device)

@@ -31,7 +31,7 @@ def doctor() -> None:
             healthy = False
             _report(name, "BROKEN: " + "".join(traceback.format_exception_only(error)))
     for extra, purpose in EXTRAS.items():
-        absent = f"absent. The extra lowbit[{extra}] adds it, for {purpose}."
+        absent = f'absent. For {purpose}, run pip install ".[{extra}]" in a clone.'
         _report(extra, "installed" if importlib.util.find_spec(extra) else absent)
     raise typer.Exit(0 if healthy else 1)
 

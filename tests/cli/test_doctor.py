@@ -31,7 +31,7 @@ def test_what_is_not_installed_is_explained_and_is_no_failure(monkeypatch):
     status, lines = examine()
     assert status == 0
     assert lines["triton"] == "absent: it exists for Linux only."
-    assert "lowbit[no_such_package]" in lines["no_such_package"]
+    assert 'pip install ".[no_such_package]"' in lines["no_such_package"]
     assert lines["numpy"] == "installed"
 
 
