@@ -128,9 +128,9 @@ def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> li
     unspecified = (too_large | (np.abs(x) @ np.abs(decoded).T >= LARGEST_SPECIFIED_SUM)) & ~non_finite
 
     def result(weights: np.ndarray, terms: list[np.ndarray], code_bias: int = 0) -> Expected:
-        bound = _bound(x, bias, terms, code_bias, scales)
-        if dtype == np.float32:  # TF32 holds a 16-bit x whole, and then drops too little to need a term
-            bound += np.where(bound > 0, TF32X3_ERROR * (np.abs(x) @ np.abs(weights).T), 0)
+        # TF32 holds a 16-bit x whole, and then drops too little to need a term.
+        product_error = TF32X3_ERROR * (np.abs(x) @ np.abs(weights).T) if dtype == np.float32 else 0.0
+        bound = _bound(x, bias, terms, code_bias, scales, product_error)
         return Expected(evaluate(formula, x, weights, bias), dtype, bound, non_finite, unspecified)
 
     has_table = w.format in TABLE_FORMATS
@@ -141,7 +141,14 @@ def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> li
     return permitted
 
 
-def _bound(x: np.ndarray, bias: np.ndarray, terms: list[np.ndarray], code_bias: int, scales: np.ndarray) -> np.ndarray:
+def _bound(
+    x: np.ndarray,
+    bias: np.ndarray,
+    terms: list[np.ndarray],
+    code_bias: int,
+    scales: np.ndarray,
+    product_error: np.ndarray | float,
+) -> np.ndarray:
     """Each weight is the sum of its `terms`. A kernel may sum those apart, so errors are relative to their sizes."""
     k, term_sizes = x.shape[-1], np.abs(terms).sum(axis=0)
     summed = np.abs(x) @ term_sizes.T + np.abs(bias)
@@ -153,7 +160,7 @@ def _bound(x: np.ndarray, bias: np.ndarray, terms: list[np.ndarray], code_bias: 
     weight_unit = _unit(np.hstack([*terms, scales] if code_bias else terms))
     unit = np.minimum(_unit(x)[..., None] * weight_unit, _unit(bias[:, None]))
     exact = (summed + biased <= EXACT_RANGE * unit) & (np.minimum(unit, _unit(x)[..., None]) > 2.0**-100)
-    return np.where(exact, 0, rounding + flushing)
+    return np.where(exact, 0, rounding + flushing + product_error)
 
 
 def _unit(array: np.ndarray) -> np.ndarray:
