@@ -38,9 +38,9 @@ def conform(
     """
     ops, formats = _names("op", op, OPS), _names("format", format, FORMATS)
     _names("profile", [profile], PROFILES)
-    for name, number, least in (("seed", seed, 0), ("cases", 1 if cases is None else cases, 1)):
-        if not isinstance(number, Integral) or number < least:
-            raise ValueError(f"conform: {name} is {number!r}, but must be an integer from {least} up.")
+    _check_integer("seed", seed, least=0)
+    if cases is not None:
+        _check_integer("cases", cases, least=1)
     with _suite(backend, timeout, None if failures is None else Path(failures), seed) as suite:
         recipes = profile_cases(profile, defined_ops(ops, suite.backends), formats, seed, cases)
         return Report(seed, profile, [outcome for _, outcomes in suite.run(recipes) for outcome in outcomes])
@@ -66,6 +66,11 @@ def replay(file: str | Path, backend: Any, *, timeout: float = 120.0) -> Report:
 def _suite(backend: Any, timeout: float, failures: Path | None, seed: int) -> Suite:
     isolated = isinstance(backend, str | os.PathLike)
     return Suite([os.fspath(backend) if isolated else backend], int(isolated), timeout, failures, seed)
+
+
+def _check_integer(argument: str, number: int, least: int) -> None:
+    if not isinstance(number, Integral) or number < least:
+        raise ValueError(f"conform: {argument} is {number!r}, but must be an integer from {least} up.")
 
 
 def _names(argument: str, given: str | Sequence[str], valid: Collection[str]) -> list[str]:
