@@ -51,7 +51,7 @@ def stand_ins(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in MANUAL if python_blocks(page)], ids=name_of)
-def test_the_code_of_a_page_runs(page, stand_ins, device, monkeypatch):
+def test_the_code_of_a_page_runs(page, stand_ins, device, monkeypatch, capsys):
     blocks = python_blocks(page)
     if any("triton_kernels" in block for block in blocks):
         pytest.importorskip("triton")
@@ -59,6 +59,8 @@ def test_the_code_of_a_page_runs(page, stand_ins, device, monkeypatch):
     names = {}
     for block in blocks:
         exec(compile(block.replace('"cuda"', repr(device)), page, "exec"), names)
+    if shown := re.findall(r"print\(.*\)\n *# (.*)", "".join(blocks)):  # a comment under a print is its output
+        assert capsys.readouterr().out.splitlines() == shown
 
 
 def prose(page):
