@@ -22,6 +22,8 @@ def dequantize(w, out_dtype, rows=None):
 def quantize(x, format, block_size=64, nested=False, code=None, **_):
     _require(format, x.shape, code)
     if format == "int8":
+        if x.is_cuda and block_size < 64:
+            raise Unsupported("an int8 block below 64")
         packed = functional.quantize_blockwise(x, code, blocksize=block_size, nested=nested)
     else:
         packed = functional.quantize_4bit(x, blocksize=block_size, compress_statistics=nested, quant_type=format)
@@ -40,7 +42,7 @@ def _require(format, shape, code):
         raise Unsupported("a GGML format")
     if 0 in shape:
         raise Unsupported("an empty dimension")
-    if format != "int8" and code is not None and not torch.equal(code, functional.get_4bit_type(format, "cpu")):
+    if format != "int8" and code is not None and not torch.equal(code.cpu(), functional.get_4bit_type(format, "cpu")):
         raise Unsupported("a 4-bit table of one's own")
 
 
