@@ -35,7 +35,7 @@ def calls() -> Iterator[tuple[str, partial[Any]]]:
     for format in FORMATS:
         w, stack = (empty_on_cpu(random_weights(format, shape, "meta")) for shape in ((4096, 4096), (128, 768, 2048)))
         yield format, partial(tk.dequantize, w, torch.bfloat16)
-        for rows in (1, 4, 16, 64):
+        for rows in (1, 4, 16, 64, 128):
             yield f"{format}, rows {rows}", partial(tk.linear, empty(rows, 4096), w)
         yield f"{format}, rows 4 of float32", partial(tk.linear, empty(4, 4096, dtype=torch.float32), w)
         for rows in (1, 64):

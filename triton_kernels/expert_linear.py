@@ -9,7 +9,7 @@ from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.launch import DEVICE_KINDS, launch
-from lowbit.triton_kernels.matmul import cuda_cores, tiled
+from lowbit.triton_kernels.matmul import cuda_cores, tensor_cores
 from lowbit.triton_kernels.matmul.operands import Routing, output
 
 
@@ -33,7 +33,7 @@ def expert_linear(x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) ->
     elif x.dtype == torch.float32:
         multiply, tokens = cuda_cores.multiply, cuda_cores.MOST_TOKENS
     else:
-        multiply, tokens = tiled.multiply, tiled.tile_tokens(cdiv(slots, n_experts))
+        multiply, tokens = tensor_cores.multiply, tensor_cores.tile_tokens(w, cdiv(slots, n_experts))
     order = _order(experts, n_experts, tokens) if tokens > 1 else None
     multiply(x, w, out, tokens, Routing(experts, n_experts, slots_per_row, order))
     return y

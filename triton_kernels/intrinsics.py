@@ -48,3 +48,29 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def _tanh(x: tl.tensor) -> tl.tensor:
     # Near zero the formula cancels, and tanh(x) rounds to x.
     return tl.where(tl.abs(x) < 1e-4, x, _fast_tanh(x))
+
+
+@triton.jit
+def rarely_faded(x: tl.tensor, fade: tl.tensor) -> tl.tensor:
+    """`x * fade` in float32, for `fade` ≤ 1. A warp jumps over 128 multiplications where its factors are all 1."""
+    CODE: tl.constexpr = _fading_code(128)
+    return tl.inline_asm_elementwise(CODE[0], CODE[1], [x, fade], tl.float32, is_pure=True, pack=128)
+
+
+@twin_of(rarely_faded)
+@triton.jit
+def _rarely_faded(x: tl.tensor, fade: tl.tensor) -> tl.tensor:
+    return x * fade
+
+
+@triton.constexpr_function
+def _fading_code(count: int) -> tuple[str, str]:
+    # A tree of minima, in which the assembler finds the repeats. Node `i` has the children `2i` and `2i + 1`.
+    node = [f"least{i}" for i in range(count)] + [f"${2 * count + i}" for i in range(count)]
+    tree = "".join(f"min.NaN.f32 {node[i]}, {node[2 * i]}, {node[2 * i + 1]};" for i in range(count - 1, 0, -1))
+    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    code = (
+        f"{{.reg .pred p; .reg .f32 least<{count}>; {tree} setp.eq.f32 p, least1, 1.0; vote.sync.all.pred p, p, -1;"
+        f"@p bra.uni DONE; {products} DONE:}}"
+    )
+    return code, ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)

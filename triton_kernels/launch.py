@@ -1,6 +1,7 @@
 """Launches every kernel: from a cache of compiled kernels on a GPU, through the interpreter on the CPU."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from lowbit.triton_kernels.interpreter import LANGUAGE_LOCK, interpret
 __all__ = ["launch"]
 
 DEVICE_KINDS = ("cuda", "cpu")
+REGISTERS_PER_PROCESSOR = 65536
 
 
 class Card(NamedTuple):
@@ -39,11 +41,9 @@ class Compiled(NamedTuple):
     metadata: Any
     constants: tuple[Any, ...]
 
-    def start(self, grid: tuple[int, ...], device_index: int, values: Sequence[Any]) -> None:
-        """`values` has addresses in place of tensors."""
-        x, y, z = (*grid, 1, 1)[:3]
-        stream = torch._C._cuda_getCurrentRawStream(device_index)
-        self.run(x, y, z, stream, self.function, self.metadata, None, None, None, *values, *self.constants)
+    def start(self, grid: tuple[int, ...], stream: int, values: Sequence[Any]) -> None:
+        """`grid` has three axes, and `values` has addresses in place of tensors."""
+        self.run(*grid, stream, self.function, self.metadata, None, None, None, *values, *self.constants)
 
 
 class Launch(NamedTuple):
@@ -62,9 +62,10 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
     `arguments` are the run-time parameters: tensors, numbers, None, tensor descriptors, and tuples of the first three.
     `constants` are the `tl.constexpr` parameters, which come last in the kernel, and options such as `num_warps`.
+    The option `extra_shared` adds bytes of shared memory for the kernel's own use.
 
     A kernel with a constant named `PDL` gets it from here. Where it is true the kernel may start before the one ahead
-    of it has finished, so it must call `wait_for_previous_kernel` before it touches memory.
+    of it has finished, so it must call `wait_for_previous_kernel` before it touches what that one may.
     """
     if 0 in grid:
         return
@@ -82,7 +83,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
     compiled = _compiled.get(tuple(key))
     if compiled is None:
         compiled = _compiled[tuple(key)] = _compile(kernel, _gpu(index), arguments, constants)
-    compiled.start(grid, index, values)
+    grid = (*grid, 1, 1)[:3]
+    compiled.start(grid, torch._C._cuda_getCurrentRawStream(index), values)
     if (launches := _recorded.get()) is not None:
         launches.append(Launch(compiled, grid, arguments))
 
@@ -104,6 +106,11 @@ def card(device: torch.device) -> Card:
         return _gpu(device.index)
     dry_run = _dry_run.get()
     return H100 if dry_run is None else dry_run[0]
+
+
+def is_hopper(device: torch.device) -> bool:
+    """Whether a kernel may use `hopper.py`, which the interpreter cannot run."""
+    return (device.type == "cuda" or _dry_run.get() is not None) and card(device).capability == 90
 
 
 @contextlib.contextmanager
@@ -150,8 +157,9 @@ def _lower(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
 
 def _compile(kernel: Any, gpu: Card, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Compiled:
     constants = _with_pdl(kernel, constants, gpu.capability >= 90)
+    extra_shared = constants.pop("extra_shared", 0)
     with LANGUAGE_LOCK:
-        compiled = kernel.run(*arguments, grid=None, warmup=True, **constants)
+        compiled = _with_shared(kernel.run(*arguments, grid=None, warmup=True, **constants), extra_shared)
     run = compiled.run  # this also loads the module, which sets `function`
     values = tuple(constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :])
     return Compiled(run, compiled.function, compiled.packed_metadata, values)
@@ -168,14 +176,26 @@ def _launch_without_gpu(
     target = GPUTarget("cuda", gpu.capability, 32)
     backend = make_backend(target)
     constants = _with_pdl(kernel, constants, gpu.capability >= 90) | {"debug": False, "instrumentation_mode": ""}
+    extra_shared = constants.pop("extra_shared", 0)
     with LANGUAGE_LOCK:
         bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
         options, *source = kernel._pack_args(backend, constants, *bound)
-        kernels.append(triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__))
+        compiled = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+    kernels.append(_with_shared(compiled, extra_shared))
+
+
+def _with_shared(compiled: Any, extra: int) -> Any:
+    """A copy that asks for `extra` more bytes of shared memory, which start on a multiple of 1024."""
+    if not extra:
+        return compiled
+    larger, own = copy.copy(compiled), compiled.metadata.shared
+    larger.metadata = compiled.metadata._replace(shared=own + -own % 1024 + extra)
+    larger.packed_metadata = make_backend(larger.metadata.target).pack_metadata(larger.metadata)
+    return larger
 
 
 def _with_pdl(kernel: Any, constants: dict[str, Any], available: bool) -> dict[str, Any]:
-    return constants | {"PDL": available, "launch_pdl": available} if "PDL" in kernel.arg_names else constants
+    return constants | ({"PDL": available, "launch_pdl": available} if "PDL" in kernel.arg_names else {})
 
 
 @functools.cache

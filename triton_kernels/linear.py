@@ -6,12 +6,13 @@ from lowbit import checks
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device, writable
 from lowbit.torch_matrices import as_matrix, copy_back
+from lowbit.triton_kernels.formats.staging import can_stage
 from lowbit.triton_kernels.launch import DEVICE_KINDS
-from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tiled
+from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tensor_cores
 from lowbit.triton_kernels.matmul.operands import output
 
 # Past these it is quicker to decode the weights once than again for each tile of rows.
-MOST_FUSED_ROWS, MOST_FUSED_FLOAT32_ROWS = 128, 64
+MOST_STAGED_ROWS, MOST_TILED_ROWS, MOST_FLOAT32_ROWS = 512, 128, 64
 
 
 def linear(
@@ -39,13 +40,14 @@ def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y:
         return
     # On some shapes cuBLAS rounds the product to 16 bits before it adds a bias, which is one rounding too many.
     bias_fits = bias is None or is_float32
-    if m == 1 or k == 0:
+    most_rows = MOST_FLOAT32_ROWS if is_float32 else MOST_STAGED_ROWS if can_stage(w) else MOST_TILED_ROWS
+    if k and not is_float32 and few_rows.suits(w, m):
+        few_rows.multiply(x, w, output(y, bias))
+    elif m == 1 or k == 0:
         cuda_cores.multiply(x, w, output(y, bias), 1)
-    elif m > (MOST_FUSED_FLOAT32_ROWS if is_float32 else MOST_FUSED_ROWS) and bias_fits:
+    elif m > most_rows and bias_fits:
         slabs.multiply(x, w, bias, y)
     elif is_float32:
         cuda_cores.multiply(x, w, output(y, bias), cuda_cores.MOST_TOKENS)
-    elif few_rows.suits(w.format, m):
-        few_rows.multiply(x, w, output(y, bias))
     else:
-        tiled.multiply(x, w, output(y, bias), tiled.tile_tokens(m))
+        tensor_cores.multiply(x, w, output(y, bias), tensor_cores.tile_tokens(w, m))

@@ -39,7 +39,7 @@ def repeatable(op: Op) -> Op:
             return op(*arguments, **named)
         key = (*signature, *named)
         found = known.get(key)
-        if type(found) is _Recording and found.device.index == torch._C._cuda_getDevice():
+        if type(found) is _Recording and found.device == torch._C._cuda_getDevice():
             return found.repeat(addresses)
         if found is True:
             with _Watcher() as watcher, recording_launches() as launches:
@@ -69,8 +69,13 @@ def _signature(values: Any, addresses: list[int]) -> list[Any] | None:
             parts += value.shape, value.stride(), value.dtype, value.get_device(), address & 15
         elif kind in _PLAIN:
             parts += kind, value
-        elif kind is QuantizedTensor and (arrays := _signature(value.arrays.values(), addresses)):
-            parts += value.format, value.shape, value.block_size, value.nested_block_size, *value.arrays, *arrays
+        elif kind is QuantizedTensor:
+            parts += value.format, value.shape, value.block_size, value.nested_block_size, *value.arrays
+            for array in value.arrays.values():
+                if not (type(array) in _TENSORS and array.is_cuda and array.is_contiguous()):
+                    return None
+                addresses.append(address := array.data_ptr())
+                parts += array.nbytes, array.dtype, array.get_device(), address & 15
         else:
             return None
     return parts
@@ -115,8 +120,8 @@ class _Recording:
         if not (launches and watcher.only_allocates and fresh and len(set(addresses)) == len(addresses)):
             raise _Untraceable
 
-        self.device = results[0].device
-        self.results = [(tuple(tensor.shape), tensor.dtype) for tensor in results]
+        self.device = results[0].device.index
+        self.results = [(tensor.new_empty(0).new_empty, tuple(tensor.shape)) for tensor in results]
         sizes = (size + -size % SCRATCH_ALIGNMENT for size in scratch.values())
         *self.scratch_offsets, self.scratch_bytes = itertools.accumulate(sizes, initial=0)
         self.address_slots = {address: slot for slot, address in enumerate(addresses)}
@@ -126,18 +131,22 @@ class _Recording:
 
     def repeat(self, slots: list[Any]) -> Any:
         """`slots` starts as the addresses of the inputs."""
-        device, results = self.device, []
-        for shape, dtype in self.results:
-            results.append(result := torch.empty(shape, dtype=dtype, device=device))
+        stream, results = torch._C._cuda_getCurrentRawStream(self.device), []
+        for allocate, shape in self.results:
+            results.append(result := allocate(shape))
             slots.append(result.data_ptr())
-        if self.scratch_offsets:
-            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)
-            slots += map(scratch.data_ptr().__add__, self.scratch_offsets)
-        slots += self.other_slots
-        for slot, build in self.tuples:
-            slots[slot] = build(slots)
-        for kernel, grid, slot in self.launches:
-            kernel.start(grid, device.index, slots[slot])
+        # From torch's allocator, but without the cost of a tensor.
+        scratch = self.scratch_bytes and torch._C._cuda_cudaCachingAllocator_raw_alloc(self.scratch_bytes, stream)
+        try:
+            slots += map(scratch.__add__, self.scratch_offsets)
+            slots += self.other_slots
+            for slot, build in self.tuples:
+                slots[slot] = build(slots)
+            for kernel, grid, slot in self.launches:
+                kernel.start(grid, stream, slots[slot])
+        finally:
+            if scratch:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
         return tuple(results) if self.returns_tuple else result
 
     def _slot(self, value: Any) -> int:

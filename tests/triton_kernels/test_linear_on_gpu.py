@@ -1,15 +1,20 @@
 """What only a GPU can show: huge sizes, streams, graphs, and memory."""
 
+import inspect
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from lowbit import QuantizedTensor
+from lowbit import FORMATS, QuantizedTensor
 from lowbit import triton_kernels as tk
 from lowbit.bench.timing import require_close
 from lowbit.bench.weights import random_weights
+from lowbit.conformance import assert_conforms
+from lowbit.triton_kernels.formats import staging
 
 pytestmark = pytest.mark.gpu
-every_regime = pytest.mark.parametrize("m", [1, 3, 16, 64, 130])
+every_regime = pytest.mark.parametrize("m", [1, 3, 16, 64, 130, 520])
 
 
 def activations(*shape):
@@ -30,7 +35,7 @@ def test_weights_past_2_to_the_31_bytes(format):
     w, last = random_weights(format, (n, k)), torch.arange(n - 256, n, device="cuda")
     tail = tk.dequantize(w, rows=last)
     assert torch.equal(tk.dequantize(w, torch.bfloat16)[-256:], tail.bfloat16())
-    for m in (1, 3, 64, 130):
+    for m in (1, 3, 64, 520):
         x = activations(m, k)
         require_close("linear", tk.linear(x, w)[:, -256:], x.float() @ tail.T, 0.03)
 
@@ -49,7 +54,7 @@ def test_70000_rows():
     w, x, bias = random_weights("q5_k", (64, 256)), activations(70000, 256), activations(64).float() / 8
     expected = x.float() @ tk.dequantize(w).T
     require_close("slabs", tk.linear(x, w), expected, 0.05)
-    require_close("tiled", tk.linear(x, w, bias), expected + bias, 0.05)
+    require_close("with a bias", tk.linear(x, w, bias), expected + bias, 0.05)
     rows = torch.arange(70000, device="cuda") % 64
     assert torch.equal(tk.dequantize(w, rows=rows), tk.dequantize(w)[rows])
 
@@ -88,3 +93,11 @@ def test_up_to_64_rows_no_copy_of_the_weights_is_made(m, dtype):
     before = torch.cuda.memory_allocated()
     tk.linear(x, w)
     assert torch.cuda.max_memory_allocated() - before < w.nbytes / 4
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_kernels_for_other_cards_conform_on_this_one(monkeypatch, format):
+    monkeypatch.setattr(staging, "is_hopper", lambda _: False)
+    # Unwrapped, since a recorded call would repeat Hopper's launches.
+    ops = {name: inspect.unwrap(getattr(tk, name)) for name in ("linear", "expert_linear")}
+    assert_conforms(SimpleNamespace(**ops, DEVICE="cuda"), format=format, failures=None)

@@ -17,6 +17,15 @@ def copy(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    scratch = {}
+
+    def allocate(size, _):
+        buffer = torch.empty(size, dtype=torch.uint8)
+        scratch[buffer.data_ptr()] = buffer
+        return buffer.data_ptr()
+
+    monkeypatch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", allocate, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", scratch.pop, raising=False)
     kernel = launch.Compiled(lambda *values: ctypes.memmove(values[-2], *values[-1]), None, None, ())
 
     def start(target, source):
@@ -26,7 +35,8 @@ def copy(monkeypatch):
             launches.append(launch.Launch(kernel, (1,), arguments))
         return target
 
-    return start
+    yield start
+    assert not scratch
 
 
 def runs_in_five_calls(op, right, arguments=lambda: (torch.randn(8), torch.randn(8))):

@@ -11,6 +11,7 @@ import torch
 from lowbit.bench.compile_ahead import empty_on_cpu
 from lowbit.triton_kernels import tiles
 from lowbit.triton_kernels.flash.plan import choose_tiles
+from lowbit.triton_kernels.formats import staging
 
 NAME = "cuda_cores, tokens 1, short k"
 PRESENT = tiles.TILES[NAME]
@@ -27,7 +28,9 @@ def test_every_case_launches_with_the_candidate_of_its_own_row(script, monkeypat
     launched = []
     launch = importlib.import_module("lowbit.triton_kernels.launch")
     monkeypatch.setattr(launch, "interpret", lambda kernel, grid, arguments, constants: launched.append(constants))
-    assert tiles.TILES.keys() - script.TRIALS.keys() == {"prefill, without wgmma"}
+    monkeypatch.setattr(staging, "is_hopper", lambda _: True)
+    for_other_cards = {"prefill, without wgmma", "few_rows, columns 16", *(f"tiled, tokens {m}" for m in (16, 32, 64))}
+    assert tiles.TILES.keys() - script.TRIALS.keys() == for_other_cards
     for name, trial in script.TRIALS.items():
         assert list(trial.choices) == list(tiles.TILES[name])
         for case in trial.cases:

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.intrinsics import INF, fast_tanh, is_finite, tanh
+from lowbit.triton_kernels.intrinsics import INF, fast_tanh, is_finite, rarely_faded, tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LARGEST_TF32 = tl.constexpr(float.fromhex("0x1.ffcp127"))
@@ -51,6 +51,8 @@ def sweep(
             v = tl.where(is_finite(v), v, tl.zeros_like(v))
         if PLAN.float32:
             acc = acc * fade[:, None] + _float32_dot(p, v)
+        elif PLAN.v_width >= 256 and PLAN.rows > 16:  # so wide that the fading is most of the arithmetic
+            acc = tl.dot(p.to(v.dtype), v, rarely_faded(acc, fade[:, None]))
         else:
             acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
         top, total = new_top, total * fade + tl.sum(p, 1)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from lowbit.arrays import cdiv
 from lowbit.formats import FORMATS, BlockFormat
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import ggml
 from lowbit.triton_kernels.formats.bitsandbytes import Tables, read_tables, read_tables_singly
 from lowbit.triton_kernels.formats.blocks import Blocks, read_blocks
+from lowbit.triton_kernels.formats.staging import read_staged_blocks, read_staged_tables
 
 
 @dataclass(frozen=True)
@@ -50,35 +52,54 @@ class Decoder:
     With `overhang` a kernel's tiles reach past the end of a row. Places there read the row's last weights again, and
     the kernel must multiply them by zero or leave them out.
 
-    With `unstaged` the loads are hidden from Triton, whose pipeliner would pass them through shared memory.
+    `loads` is how the packed bytes arrive. "plain" leaves that to Triton. "hidden" keeps the loads from its pipeliner,
+    which would pass them through shared memory. "staged" reads what `staging.py` has copied, and "ragged" does so from
+    a tensor that ends within a piece of 16 bytes.
     """
 
     small_codes: tl.constexpr
     partner: tl.constexpr
+    pitch: tl.constexpr  # the bytes from one staged row to the next
     sub_block_size: tl.constexpr  # this and the rest for a GGML format only, beside the offset of each field
     alignment: tl.constexpr
 
-    def __init__(self, name: str, overhang: bool, singly: bool, unstaged: bool) -> None:
-        format = FORMATS[name]
+    def __init__(self, name: str, overhang: bool, singly: bool, loads: str) -> None:
+        format, staged = FORMATS[name], loads in ("staged", "ragged")
+        constants: dict[str, Any]
         if isinstance(format, BlockFormat):
             row = BLOCK_DECODERS[name]
-            self.read, self.decode = read_blocks, row.decode
+            self.read, self.decode = read_staged_blocks if staged else read_blocks, row.decode
+            block_size, block_bytes = format.block_size, format.block_bytes
             constants = {
                 **{field: format.offset(field) for field in format.layout.names or ()},
-                "block_size": format.block_size,
                 "sub_block_size": format.sub_block_size,
-                "block_bytes": format.block_bytes,
-                "alignment": math.gcd(format.block_bytes, 16),
+                "alignment": math.gcd(block_bytes, 16),
                 "small_codes": row.zero is not None,
                 "zero": row.zero,
                 "partner": row.partner,
             }
         else:
-            self.read = read_tables_singly if singly else read_tables
+            self.read = read_staged_tables if staged else read_tables_singly if singly else read_tables
+            block_size, block_bytes = 32, 4 * format.bits  # the least that share a scale
             constants = {"bits": format.bits, "small_codes": False, "partner": 16}
-        constants |= {"has_minimum": "m" in constants, "overhang": overhang, "unstaged": unstaged}
+        span_bytes = 256 // block_size * block_bytes
+        most_skew = 16 - math.gcd(block_bytes if overhang else span_bytes, 16)
+        span_pieces = cdiv(span_bytes + most_skew, 16)
+        constants |= {
+            "has_blocks": isinstance(format, BlockFormat),
+            "has_minimum": "m" in constants,
+            "block_size": block_size,
+            "block_bytes": block_bytes,
+            "span_bytes": span_bytes,
+            "span_pieces": span_pieces,
+            "pitch": 16 * (span_pieces | 1),  # an odd count of pieces spreads the rows over the banks
+            "overhang": overhang,
+            "hidden": loads == "hidden",
+            "staged": staged,
+            "ragged": loads == "ragged",
+        }
         vars(self).update({key: tl.constexpr(value) for key, value in constants.items()})
-        self._name = name + "_overhang" * overhang + "_singly" * singly + "_unstaged" * unstaged
+        self._name = f"{name}_{loads}" + "_overhang" * overhang + "_singly" * singly
 
     @property
     def cache_key(self) -> str:
@@ -89,9 +110,13 @@ class Decoder:
         return self._name
 
 
-def decoder(format: str, k: int, tile: int, *, unstaged: bool = False) -> Decoder:
+def decoder(format: str, k: int, tile: int, loads: str = "plain") -> Decoder:
     """For a kernel that covers rows of `k` weights in steps of `tile`, a multiple of SPAN."""
-    return _decoder(format, k % tile != 0, k % 16 != 0, unstaged)
+    return _decoder(format, k % tile != 0, k % 16 != 0, loads)
+
+
+def staged_decoder(w: QuantizedTensor, tile: int) -> Decoder:
+    return decoder(w.format, w.shape[-1], tile, "ragged" if w.arrays["data"].nbytes % 16 else "staged")
 
 
 def packed(w: QuantizedTensor, k: int) -> Blocks | Tables:

@@ -42,13 +42,16 @@ def read_tables(w: Tables, at: Place, F: tl.constexpr) -> Run:
         packed = load_words(
             w.data + (first >> (2 if at.LENGTH == 4 else 3 if at.LENGTH == 8 else 4)) * BYTES, BYTES // 4, BYTES, F
         )
-    if F.bits == 8:
-        values = gather(w.code, fields(packed, 8) & 255)
-    else:
-        pairs = interleave(packed, packed >> 8) if BYTES < 4 else fields(packed, 8)
-        values = look_up(gather, w.code, interleave(pairs >> 4, pairs))  # the high nibble comes first
+    return Run(table_values(w, packed, F, BYTES < 4), _scale(w, block), 0.0)
 
-    return Run(values, _scale(w, block), 0.0)
+
+@triton.jit
+def table_values(w: Tables, packed: tl.tensor, F: tl.constexpr, HALF_WORD: tl.constexpr = False) -> tl.tensor:
+    if F.bits == 8:
+        return gather(w.code, fields(packed, 8) & 255)
+    else:
+        pairs = interleave(packed, packed >> 8) if HALF_WORD else fields(packed, 8)
+        return look_up(gather, w.code, interleave(pairs >> 4, pairs))  # the high nibble comes first
 
 
 @triton.jit
@@ -64,10 +67,23 @@ def read_tables_singly(w: Tables, at: Place, F: tl.constexpr) -> Run:
 
 
 @triton.jit
-def _scale(w: Tables, block: tl.tensor) -> tl.tensor:
-    absmax = gather(w.absmax, block)
+def scale_parts(w: Tables, block: tl.tensor, PINNED: tl.constexpr = False) -> tl.tuple:
+    """The loads for a block's scale that may miss the cache."""
+    absmax = gather(w.absmax, block, PINNED)
     if w.nested_code is None:
-        return absmax
+        return (absmax,)
     else:
-        second_level = gather(w.nested_absmax, block >> w.nested_shift)
-        return rounded_product(gather(w.nested_code, absmax), second_level) + gather(w.offset, 0)
+        return absmax, gather(w.nested_absmax, block >> w.nested_shift, PINNED)
+
+
+@triton.jit
+def scale_from(w: Tables, parts: tl.tuple) -> tl.tensor:
+    if w.nested_code is None:
+        return parts[0]
+    else:
+        return rounded_product(gather(w.nested_code, parts[0]), parts[1]) + gather(w.offset, 0)
+
+
+@triton.jit
+def _scale(w: Tables, block: tl.tensor) -> tl.tensor:
+    return scale_from(w, scale_parts(w, block))

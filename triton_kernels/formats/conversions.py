@@ -62,7 +62,18 @@ def fields(words: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 def signed_bytes(words: tl.tensor) -> tl.tensor:
     """Each byte of `words` as a signed number, in float32."""
     # Flipping the sign bit adds 128. In the lowest mantissa byte of 2^23 the result counts in ones.
-    return ((fields(words, 8) & 255) ^ 0x4B000080).to(tl.float32, bitcast=True) - (2**23 + 128.0)
+    a, b, c, d = tl.inline_asm_elementwise(
+        "prmt.b32 $0, 0x4B, $4, 0x0114; prmt.b32 $1, 0x4B, $4, 0x0115;"
+        "prmt.b32 $2, 0x4B, $4, 0x0116; prmt.b32 $3, 0x4B, $4, 0x0117;",
+        "=&r,=&r,=&r,=&r,r", [words ^ ~0x7F7F7F7F], (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=True, pack=1,
+    )  # fmt: skip
+    return interleave4(a, b, c, d).to(tl.float32, bitcast=True) - (2**23 + 128.0)
+
+
+@twin_of(signed_bytes)
+@triton.jit
+def _signed_bytes(words: tl.tensor) -> tl.tensor:
+    return fields(words, 8).to(tl.int8).to(tl.float32)
 
 
 @triton.jit
@@ -82,17 +93,20 @@ def _look_up(entry: tl.constexpr, table: tl.tensor, index: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """`table[index]` as float32, or as int32 from a table of bytes. Unlike `tl.load`, it is never staged or relaid."""
+def gather(table: tl.tensor, index: tl.tensor, PINNED: tl.constexpr = False) -> tl.tensor:
+    """`table[index]` as float32, or as int32 from a table of bytes. Unlike `tl.load`, it is never staged or relaid.
+
+    If PINNED it is not moved down to its first use either.
+    """
     if table.dtype.element_ty == tl.uint8:
-        return tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [table + index], tl.int32, True, 1)
+        return tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [table + index], tl.int32, not PINNED, 1)
     else:
-        return tl.inline_asm_elementwise("ld.global.f32 $0, [$1];", "=f,l", [table + index], tl.float32, True, 1)
+        return tl.inline_asm_elementwise("ld.global.f32 $0, [$1];", "=f,l", [table + index], tl.float32, not PINNED, 1)
 
 
 @twin_of(gather)
 @triton.jit
-def _gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+def _gather(table: tl.tensor, index: tl.tensor, PINNED: tl.constexpr = False) -> tl.tensor:
     return tl.load(table + index).to(tl.int32 if table.dtype.element_ty == tl.uint8 else tl.float32)
 
 

@@ -34,6 +34,30 @@ def split4(four: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
 
 @triton.jit
+def pairs(run: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even elements and the odd ones."""
+    return tl.split(run.reshape(run.shape[0], run.shape[1], run.shape[2] // 2, 2))
+
+
+@triton.jit
+def unstacked(run: tl.tensor) -> tl.tuple:
+    """Each element as a tensor of its own."""
+    if run.shape[2] == 1:
+        return (run,)
+    else:
+        first, second = tl.split(run.reshape(run.shape[0], run.shape[1], 2, run.shape[2] // 2).permute(0, 1, 3, 2))
+        return unstacked(first) + unstacked(second)
+
+
+@triton.jit
+def stacked(elements: tl.tuple) -> tl.tensor:
+    if len(elements) == 1:
+        return elements[0]
+    else:
+        return concatenate(stacked(elements[: len(elements) // 2]), stacked(elements[len(elements) // 2 :]))
+
+
+@triton.jit
 def load_run(pointer: tl.tensor, COUNT: tl.constexpr, VECTOR: tl.constexpr, mask: tl.tensor) -> tl.tensor:
     """COUNT consecutive elements from each pointer, VECTOR to an instruction. Masked runs are zeros."""
     if COUNT > VECTOR:
@@ -49,31 +73,44 @@ def load_words(address: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr,
     if 4 * COUNT > ALIGNMENT:
         first = load_words(address, COUNT // 2, ALIGNMENT, F)
         return concatenate(first, load_words(address + 2 * COUNT, COUNT // 2, ALIGNMENT, F))
-    elif F.unstaged:
-        return _unstaged_load(address, COUNT)
+    elif F.staged:
+        return shared_load(address, COUNT)
+    elif F.hidden:
+        return _hidden_load(address, COUNT)
     else:
         return _plain_load(address, COUNT)
 
 
 @triton.jit
-def _unstaged_load(address: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    LOAD: tl.constexpr = "ld.global.L2::256B"
+def shared_load(address: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return _assembly_load(address, COUNT, True)
+
+
+@triton.jit
+def _hidden_load(address: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return _assembly_load(address, COUNT, False)
+
+
+@triton.jit
+def _assembly_load(address: tl.tensor, COUNT: tl.constexpr, SHARED: tl.constexpr) -> tl.tensor:
+    LOAD: tl.constexpr = "ld.shared" if SHARED else "ld.global.L2::256B"
+    ADDRESS: tl.constexpr = "r" if SHARED else "l"
     if COUNT == 4:
         a, b, c, d = tl.inline_asm_elementwise(
-            f"{LOAD}.v4.b32 {{$0, $1, $2, $3}}, [$4];", "=r,=r,=r,=r,l", [address],
+            f"{LOAD}.v4.b32 {{$0, $1, $2, $3}}, [$4];", f"=r,=r,=r,=r,{ADDRESS}", [address],
             (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=True, pack=1,
         )  # fmt: skip
         return interleave4(a, b, c, d)
     elif COUNT == 2:
         a, b = tl.inline_asm_elementwise(
-            f"{LOAD}.v2.b32 {{$0, $1}}, [$2];", "=r,=r,l", [address], (tl.int32, tl.int32), is_pure=True, pack=1
+            f"{LOAD}.v2.b32 {{$0, $1}}, [$2];", f"=r,=r,{ADDRESS}", [address], (tl.int32, tl.int32), True, 1
         )
         return interleave(a, b)
     else:
-        return tl.inline_asm_elementwise(f"{LOAD}.b32 $0, [$1];", "=r,l", [address], tl.int32, is_pure=True, pack=1)
+        return tl.inline_asm_elementwise(f"{LOAD}.b32 $0, [$1];", f"=r,{ADDRESS}", [address], tl.int32, True, 1)
 
 
-@twin_of(_unstaged_load)
+@twin_of(_hidden_load)
 @triton.jit
 def _plain_load(address: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     words = address.to(tl.pointer_type(tl.int32)) + tl.arange(0, COUNT)[None, None, :]

@@ -46,6 +46,17 @@ def decode(w: tl.tuple, at: Place, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def paired_column(pair: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Where a span's `pair`th pair of 16-weight runs starts. Its second run is `F.partner` further on."""
-    return 16 * pair // F.partner * 2 * F.partner + 16 * pair % F.partner
+def weights_for_product(run: Run, F: tl.constexpr) -> tl.tensor:
+    """As `decode` in fewer instructions, but a zero may change its sign, and an Inf become NaN."""
+    if F.small_codes:
+        # A byte q is the subnormal float16 q / 2^24. No product here needs rounding.
+        codes = bytes_under(run.codes, 0, tl.float16).to(tl.float32)
+        return codes * (run.scale * 2.0**24) - (run.minimum if F.has_minimum else run.scale * F.zero)
+    else:
+        return run.codes * run.scale
+
+
+@triton.jit
+def paired_column(pair: tl.tensor, PARTNER: tl.constexpr) -> tl.tensor:
+    """Where a span's `pair`th pair of 16-weight runs starts. Its second run is PARTNER further on."""
+    return 16 * pair // PARTNER * 2 * PARTNER + 16 * pair % PARTNER

@@ -33,7 +33,8 @@ MOST_TOKENS = 4
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
     """A program takes `tokens` tokens, 1 or MOST_TOKENS."""
     m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(x)
-    tile = TILES[f"cuda_cores, tokens {tokens}, {'long' if k > 1024 else 'short'} k"]
+    wide_codes = tokens == 1 and k > 1024 and w.format == "q8_0"
+    tile = TILES[f"cuda_cores, tokens {tokens}, {'long' if k > 1024 else 'short'} k" + ", q8_0" * wide_codes]
     rows, threads, token_tiles = tile["rows"], tile["threads"], tile_count(m, tokens, routing)
     launch(
         _multiply, (cdiv(n, rows) * token_tiles,), x.device,
@@ -66,7 +67,7 @@ def _multiply(
     thread = tl.arange(0, THREADS)[:, None, None]
     row = matrix + tl.minimum(first_row + tl.arange(0, ROWS)[None, :, None], n - 1) + tl.zeros_like(thread)
     x += row_of_x(token_at(position + tl.arange(0, TOKENS)[None, :, None], m, routing), routing) * x_stride
-    column = paired_column(thread % 8, F)
+    column = paired_column(thread % 8, F.partner)
 
     total = tl.zeros((THREADS, ROWS, TOKENS), tl.float32)
     for first_span in range(0, tl.cdiv(k, SPAN), THREADS // 8):

@@ -1,7 +1,8 @@
 """Up to 16 rows of 16-bit x against integer codes, on the tensor cores.
 
 The codes themselves are the `mma` operand and the scales multiply its result, so no weight is rounded. A program takes
-16 rows of w and its warps share out k, with no shared memory and no barrier in the loop.
+16 rows of w and its warps share out k, with no barrier in the loop. On Hopper, blocks that are not aligned to 16 bytes
+pass through shared memory, where their many small loads cost less.
 
 In an `mma`, lanes work in quads. Quad `g` of a warp holds rows `g` and `g + 8` of w and column `g` of the other
 operand, and its lane `t` receives columns `2t` and `2t + 1` of the result. The order of k within a product is free, so
@@ -18,27 +19,34 @@ import triton.language as tl
 
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels.formats import decoder, packed
+from lowbit.triton_kernels import hopper
+from lowbit.triton_kernels.formats import decoder, packed, staged_decoder
 from lowbit.triton_kernels.formats.conversions import bytes_under
 from lowbit.triton_kernels.formats.registers import concatenate, load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
+from lowbit.triton_kernels.formats.staging import Staged, can_stage, copy_span, source_of
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
 from lowbit.triton_kernels.tiles import TILES
 
-MOST_TOKENS_WITH_LONG_RUNS, MOST_TOKENS = 4, 16
+MOST_TOKENS_WITH_LONG_RUNS = 4
 
 
-def suits(format: str, m: int) -> bool:
-    F = decoder(format, 0, 256)
-    # Short runs of a format with smaller blocks take so many loads that the tiled kernel is quicker.
-    return F.small_codes.value and m <= (MOST_TOKENS if F.alignment.value == 16 else MOST_TOKENS_WITH_LONG_RUNS)
+def suits(w: QuantizedTensor, m: int) -> bool:
+    """Whether this is the quickest kernel."""
+    F = decoder(w.format, 0, 256)
+    if m == 1:
+        return w.format == "q3_k" and can_stage(w)  # its many fields hold up the CUDA cores
+    if not F.small_codes.value:
+        return False
+    # Short runs of a format with smaller blocks take too many loads.
+    return m <= (MOST_TOKENS_WITH_LONG_RUNS if F.alignment.value < 16 else 8 if can_stage(w) else 16)
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
     (n, k), x, F = w.shape, aligned_rows(x), decoder(w.format, 0, 256)
-    m, tiles = x.shape[0], cdiv(n, 16)
+    m, tiles, aligned = x.shape[0], cdiv(n, 16), F.alignment.value == 16
     if m <= MOST_TOKENS_WITH_LONG_RUNS:
         length, groups = 16, 2 if F.sub_block_size.value == 32 and F.partner.value >= 32 else 4
     else:
@@ -46,18 +54,24 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
     columns = 8 if m * groups <= 8 else 16
     # More warps can pay while all programs still fit on the card at once.
     one_wave = columns == 8 and k >= 2048 and tiles <= 2 * card(x.device).processors
-    tile = TILES[f"few_rows, columns {columns}" + ", one wave" * one_wave]
-    warps = tile["warps"]
+    staged = not aligned and can_stage(w)
+    tile = TILES[f"few_rows, columns {columns}" + (", staged" if staged else ", one wave" * one_wave)]
+    warps, weights = tile["warps"], packed(w, k)
     # Triton may spread single-word loads over the wrong lanes, which it cannot do to loads that it does not see.
-    F = decoder(w.format, k, 256 * warps, unstaged=F.alignment.value < 16)
+    F = (
+        staged_decoder(w, 256 * warps)
+        if staged
+        else decoder(w.format, k, 256 * warps, "plain" if aligned else "hidden")
+    )
     launch(
-        _multiply, (tiles,), x.device, x, packed(w, k), out, x.stride(0), m, n,
+        _multiply, (tiles,), x.device, x, weights, out, x.stride(0), m, n, weights.data.nbytes if staged else None,
         F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, num_warps=warps, num_stages=1,
         maxnreg=tile["registers"],  # left to itself, ptxas saves registers by delaying the loads
+        extra_shared=2 * warps * 16 * F.pitch.value if staged else 0,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["m", "n"])
+@triton.jit(do_not_specialize=["m", "n", "nbytes"])
 def _multiply(
     x: tl.tensor,
     w: tl.tuple,
@@ -65,6 +79,7 @@ def _multiply(
     x_stride: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
+    nbytes: "tl.tensor | None",
     F: tl.constexpr,
     LENGTH: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -83,9 +98,9 @@ def _multiply(
     wait_for_previous_kernel(PDL)
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, lane = thread // 32, thread // 4 % 8, thread % 4
-    first_row = tl.program_id(0) * 16
-    row = tl.minimum(first_row + quad + 8 * tl.arange(0, 2)[None, :, None], n - 1).to(tl.int64)
-    column = paired_column(lane, F) // 16 * 16 if LENGTH == 16 else lane * 8
+    first_row, row_in_tile = tl.program_id(0) * 16, quad + 8 * tl.arange(0, 2)[None, :, None]
+    row = tl.minimum(first_row + row_in_tile, n - 1).to(tl.int64)
+    column = paired_column(lane, F.partner) // 16 * 16 if LENGTH == 16 else lane * 8
     token = quad % PER_GROUP + PER_GROUP * tl.arange(0, COLUMNS // 8)[None, :, None]
     x += tl.minimum(token, m - 1).to(tl.int64) * x_stride + column
     own_group = quad // PER_GROUP == 2 * lane // PER_GROUP
@@ -95,11 +110,27 @@ def _multiply(
     minus_zero = _as_weight_operand(bytes_under(zeros, TOP | 0x80, DTYPE))
 
     scaled, lowered = tl.zeros((WARPS, 16, COLUMNS), tl.float32), tl.zeros((WARPS, 16, COLUMNS), tl.float32)
-    for first_span in range(0, tl.cdiv(w.k, SPAN), WARPS):
+    spans = tl.cdiv(w.k, SPAN)
+    if F.staged:
+        SLOT: tl.constexpr = WARPS * 16 * F.pitch
+        ring = hopper.own_shared_memory(2 * SLOT) + warp * (16 * F.pitch)
+        source, anchor = (
+            source_of(w, first_row.to(tl.int64), nbytes, F),
+            hopper.layout_anchor(w.data + 4 * thread, n < 0),
+        )
+        copy_span(source, ring, 0, thread % 32, tl.minimum(warp, spans - 1), True, F)
+    for first_span in range(0, spans, WARPS):
         span = first_span + warp
+        if F.staged:
+            slot, following = first_span // WARPS & 1, tl.minimum(span + WARPS, spans - 1)
+            copy_span(source, ring + (1 - slot) * SLOT, 0, thread % 32, following, first_span + WARPS < spans, F)
+            weights = Staged(w, source, hopper.wait_for_copies(ring + slot * SLOT, anchor), ())
+            w_row, w_span = row_in_tile, tl.minimum(span, spans - 1)
+        else:
+            weights, w_row, w_span = w, row, span
         for STEP in tl.static_range(0, SPAN, 16):
             if (STEP % 128 == 0 or F.partner == STEP % 128) if LENGTH == 16 else STEP % 32 == 0:
-                run = F.read(w, Place(row, span, column, STEP, LENGTH), F)
+                run = F.read(weights, Place(w_row, w_span, column, STEP, LENGTH), F)
                 wanted = own_group & (span * SPAN + STEP + column < w.k) if F.overhang else own_group
                 inputs = _as_input_operand(load_run(x + span * SPAN + STEP, LENGTH, 8, wanted))
                 offset = tl.dot(minus_zero, inputs)  # −(BIAS + zero) · UNIT · Σ x

@@ -1,0 +1,57 @@
+"""The kernels that stage their weights, on a model of Hopper's instructions and compiled for it."""
+
+import re
+
+import pytest
+import torch
+
+from lowbit import FORMATS
+from lowbit import triton_kernels as tk
+from lowbit.bench.weights import random_weights
+from lowbit.conformance.packed import whole_blocks
+from lowbit.triton_kernels.launch import H100, compile_only
+from lowbit.triton_kernels.matmul import staged
+
+
+def picked_columns(m, k, dtype):
+    """Each row of x picks one column, so the result is that column of w, rounded once."""
+    columns = torch.linspace(0, k - 1, m).long()
+    return torch.eye(k, dtype=dtype)[columns], columns
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(hopper_model, format):
+    w = random_weights(format, (19, whole_blocks(format, 288)), "cpu")
+    x, columns = picked_columns(16, w.shape[1], torch.bfloat16)
+    assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.bfloat16).T[columns])
+
+
+@pytest.mark.parametrize(("m", "parts"), [(17, 1), (130, 2)])
+def test_the_rings_are_reused_and_the_parts_are_added(hopper_model, monkeypatch, m, parts):
+    monkeypatch.setattr(staged, "_parts", lambda *_: parts)
+    w = random_weights("q5_k", (5, 1024), "cpu")
+    x, columns = picked_columns(m, 1024, torch.float16)
+    assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
+
+
+@pytest.mark.parametrize(("format", "m", "k"), [("q3_k", 1, 2304), ("q4_0", 3, 1056)])
+def test_few_rows_are_staged_too(hopper_model, format, m, k):
+    w, x = random_weights(format, (17, k), "cpu"), torch.randn(m, k).half()
+    expected = x.float() @ tk.dequantize(w).T
+    torch.testing.assert_close(tk.linear(x, w).float(), expected, rtol=0, atol=2**-10 * expected.abs().max())
+
+
+def test_an_absent_expert_is_not_read(hopper_model):
+    w, experts = random_weights("nf4", (2, 8, 64), "cpu"), torch.tensor([[1, 2**30]] * 5)
+    x, columns = picked_columns(5, 64, torch.bfloat16)
+    expected = tk.dequantize(w, torch.bfloat16)[1].T[columns]
+    assert torch.equal(tk.expert_linear(x, w, experts), torch.stack([expected, torch.zeros_like(expected)], 1))
+
+
+def test_products_overlap_and_no_weight_leaves_its_thread():
+    with compile_only(H100) as kernels:
+        tk.linear(torch.empty(32, 4096, dtype=torch.bfloat16), random_weights("q6_k", (64, 4096), "cpu"))
+    sass = kernels[-1].asm["sass"]
+    loop = sass[sass.index("HGMMA") : sass.rindex("HGMMA")]
+    assert (sass.count("HGMMA"), loop.count("WARPGROUP.DEPBAR")) == (16, 3)
+    assert not re.search(r"\b(STS|BAR|SHFL)\b", loop)

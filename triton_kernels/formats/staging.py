@@ -1,0 +1,119 @@
+"""Copies a warp's 16 rows of weights into shared memory a span at a time, and decodes them from there.
+
+A copy moves aligned pieces of 16 bytes, with neighbouring lanes on neighbouring pieces. A span that starts within a
+piece keeps that skew in shared memory, so the decoders see the same alignments as they do in the tensor.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from lowbit.tensor import QuantizedTensor
+from lowbit.triton_kernels.formats.bitsandbytes import scale_from, scale_parts, table_values
+from lowbit.triton_kernels.formats.blocks import Block
+from lowbit.triton_kernels.formats.registers import load_words
+from lowbit.triton_kernels.formats.runs import SPAN, Place, Run
+from lowbit.triton_kernels.hopper import end_copy_group, start_copy, sync_warp
+from lowbit.triton_kernels.launch import is_hopper
+
+LONGEST_ROW = 2**22  # so that offsets within a program's rows fit 32 bits
+
+
+class Source(NamedTuple):
+    """A program's rows. They start `skew` bytes after `data`, and the tensor ends `size` bytes after it."""
+
+    data: tl.tensor
+    skew: tl.tensor
+    row_bytes: tl.tensor
+    size: tl.tensor
+
+
+class Staged(NamedTuple):
+    """What `F.read` takes in place of `w`. A Place's rows then count from the program's first.
+
+    `scale` is the run's part of `scales_ahead`.
+    """
+
+    w: tl.tuple
+    source: Source
+    address: tl.tensor
+    scale: tl.tuple
+
+
+def can_stage(w: QuantizedTensor) -> bool:
+    k = w.shape[-1]
+    return 0 < k <= LONGEST_ROW and k % 32 == 0 and is_hopper(w.arrays["data"].device)
+
+
+@triton.jit
+def source_of(w: tl.tuple, first_row: tl.tensor, nbytes: tl.tensor, F: tl.constexpr) -> Source:
+    row_bytes = w.k // F.block_size * F.block_bytes if F.overhang else w.k // SPAN * F.span_bytes
+    start = first_row * row_bytes
+    size = tl.minimum(nbytes - (start & -16), 2**31 - 16).to(tl.int32)
+    return Source(w.data + (start & -16), (start & 15).to(tl.int32), row_bytes, size)
+
+
+@triton.jit
+def copy_span(
+    source: Source,
+    target: tl.tensor,
+    row: tl.tensor,
+    lane: tl.tensor,
+    span: tl.tensor,
+    wanted: tl.tensor,
+    F: tl.constexpr,
+) -> None:
+    """Starts one group of copies: 16 rows from `row` on, of which row `r` goes to `target + r * F.pitch`.
+
+    Whatever would lie past the tensor's end gets bytes that nothing uses.
+    """
+    PIECES: tl.constexpr = F.pitch // 16
+    sync_warp()  # every lane has read what was there
+    for FIRST in tl.static_range(0, 16 * PIECES, 32):
+        piece = FIRST + lane
+        within = tl.minimum(piece % PIECES, F.span_pieces - 1) * 16
+        start = tl.minimum(_offset(source, row + piece // PIECES, span, F) + within & -16, source.size - 1 & -16)
+        size = tl.minimum(source.size - start, 16) if F.ragged else 16
+        address = target + row * F.pitch + 16 * piece
+        start_copy(address, source.data + start.to(tl.uint32), size, wanted & (piece < 16 * PIECES))
+    end_copy_group()
+
+
+@triton.jit
+def scales_ahead(w: tl.tuple, rows: tl.tuple, column: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """The scales that lie outside `data`, for two rows of w, at `column` and half a span further on."""
+    if F.has_blocks:
+        return ((), ()), ((), ())
+    else:
+        halves = tl.minimum(column, w.k - 32), tl.minimum(column + SPAN // 2, w.k - 32)
+        return (
+            [scale_parts(w, rows[0] * w.k + half >> w.block_shift, True) for half in halves],
+            [scale_parts(w, rows[1] * w.k + half >> w.block_shift, True) for half in halves],
+        )
+
+
+@triton.jit
+def read_staged_blocks(staged: Staged, at: Place, F: tl.constexpr) -> Run:
+    start = (_offset(staged.source, at.row, at.span, F) & 15) + _block_in_span(staged, at, F) * F.block_bytes
+    address = staged.address + at.row * F.pitch
+    return F.decode(Block(address, start, at.column % F.block_size, at.STEP % F.block_size, at.LENGTH, F), F)
+
+
+@triton.jit
+def read_staged_tables(staged: Staged, at: Place, F: tl.constexpr) -> Run:
+    """For runs of 16 whose `column` is a multiple of 32."""
+    start = _block_in_span(staged, at, F) * F.block_bytes + at.STEP % 32 * F.bits // 8
+    codes = load_words(staged.address + at.row * F.pitch + start, F.bits // 2, 2 * F.bits, F)
+    return Run(table_values(staged.w, codes, F), scale_from(staged.w, staged.scale), 0.0)
+
+
+@triton.jit
+def _block_in_span(staged: Staged, at: Place, F: tl.constexpr) -> tl.tensor:
+    block = at.column // F.block_size + at.STEP // F.block_size
+    return tl.minimum(block, (staged.w.k - at.span * SPAN) // F.block_size - 1) if F.overhang else block
+
+
+@triton.jit
+def _offset(source: Source, row: tl.tensor, span: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return source.skew + row * source.row_bytes + span * F.span_bytes

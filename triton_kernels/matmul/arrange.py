@@ -1,0 +1,70 @@
+"""The small kernel ahead of a tiled product, which copies x into the order in which the weights are decoded.
+
+Each quad of a warp holds two rows of w, and each of its lanes decodes four runs of a span straight into the product's
+left operand. That fixes an order of k. The copy also pads x, gathers an expert's tokens
+and clears the split's counters.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from lowbit.arrays import cdiv
+from lowbit.triton_kernels.formats import decoder
+from lowbit.triton_kernels.formats.runs import SPAN, paired_column
+from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.launch import launch
+from lowbit.triton_kernels.matmul.operands import Routing, row_of_x, tile_count, token_at
+from lowbit.triton_kernels.matmul.split import Split
+
+
+def arrange(
+    x: torch.Tensor, m: int, format: str, tokens: int, split: Split, routing: Routing, swizzled: bool = False
+) -> torch.Tensor:
+    """`[token tile, span, token, SPAN]`, or if `swizzled` each span as four of the tiles that `start_product` takes."""
+    k, partner = x.shape[1], decoder(format, 0, 256).partner.value
+    lines = tile_count(m, tokens, routing) * cdiv(k, 256) * tokens
+    arranged = x.new_empty(lines * 256)
+    launch(
+        _arrange, (lines // 16,), x.device, x, arranged, split.arrived, routing, *x.stride(), m, k,
+        len(split.arrived), PARTNER=partner, TOKENS=tokens, SWIZZLED=swizzled, num_warps=16,
+    )  # fmt: skip
+    return arranged
+
+
+@triton.jit(do_not_specialize=["m", "k", "tiles"])
+def _arrange(
+    x: tl.tensor,
+    arranged: tl.tensor,
+    arrived: tl.tensor,
+    routing: Routing,
+    token_stride: tl.tensor,
+    column_stride: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    tiles: tl.tensor,
+    PARTNER: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program takes one span of 16 tokens."""
+    wait_for_previous_kernel(PDL)
+    if PDL and SWIZZLED:  # all earlier work is done, so the staged kernel may fetch its first weights
+        gdc_launch_dependents()
+    for first in range(tl.program_id(0) * 128, tiles, tl.num_programs(0) * 128):
+        tl.store(arrived + first + tl.arange(0, 128), 0, first + tl.arange(0, 128) < tiles)
+
+    slab, spans = tl.program_id(0) // (TOKENS // 16), tl.cdiv(k, SPAN)
+    line, place = tl.program_id(0) % (TOKENS // 16) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, SPAN)[None, :]
+    if SWIZZLED:
+        target, place = (place // 64 * TOKENS + line) * 64 + place % 64, place ^ line % 8 * 8
+    else:
+        target = line * SPAN + place
+    token = token_at(slab // spans * TOKENS + line, m, routing)
+    # The product takes two weights from each lane in turn.
+    run, lane, within = place // 64, place // 2 % 4, place // 8 % 8 * 2 + place % 2
+    column = slab % spans * SPAN + run // 2 * 128 + run % 2 * PARTNER + paired_column(lane, PARTNER) + within
+    source = x + row_of_x(token, routing) * token_stride + column.to(tl.int64) * column_stride
+    tl.store(arranged + slab.to(tl.int64) * (TOKENS * SPAN) + target, tl.load(source, (token >= 0) & (column < k), 0.0))
