@@ -5,19 +5,20 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, Integer
 
 from lowbit import checks
 from lowbit.ref.from_torch import accepts_torch
 
 
-def rank(logits: Float[Array, "*rows experts"]) -> Float[Array, "*rows experts"]:
-    """The logits with NaN positive and −0 as +0, for `top_k`, which orders floats by their sign and bits."""
-    # As integers, since comparing floats would flush subnormals.
+def rank(logits: Float[Array, "*rows experts"]) -> Integer[Array, "*rows experts"]:
+    """Integers in the order NaN > +Inf > finite > −Inf, with −0 = +0.
+
+    Comparing floats would flush subnormals, and on a GPU `top_k` misplaces a NaN among 1024 of them.
+    """
     bits = lax.bitcast_convert_type(logits, f"int{8 * logits.dtype.itemsize}")
-    nan, negative_zero = jnp.iinfo(bits.dtype).max, jnp.iinfo(bits.dtype).min
-    bits = jnp.where(jnp.isnan(logits), nan, jnp.where(bits == negative_zero, 0, bits))
-    return lax.bitcast_convert_type(bits, logits.dtype)
+    largest = jnp.iinfo(bits.dtype).max
+    return jnp.where(jnp.isnan(logits), largest, jnp.where(bits < 0, -(bits & largest), bits))
 
 
 @functools.partial(jax.jit, static_argnames=("k", "ties", "renormalize"))
