@@ -74,7 +74,7 @@ def _with_special_blocks(draw: Draw, x: np.ndarray, block_size: int, nested: boo
 def observe(w: QuantizedTensor, arguments: Arguments) -> tuple[np.ndarray, ...]:
     form = _form(w.format, w.shape, w.block_size, w.nested_block_size)
     if w.format in TABLE_FORMATS:
-        return form, evaluate(factors, w).values, evaluate(table_scales, w)
+        return form, _entries(w, arguments), evaluate(table_scales, w)
     decoded = evaluate(ref.dequantize, w)
     if w.format not in SEARCHED_FORMATS:
         return form, decoded
@@ -84,6 +84,20 @@ def observe(w: QuantizedTensor, arguments: Arguments) -> tuple[np.ndarray, ...]:
         weights = _blocks(np.broadcast_to(importance, x.shape), w.block_size) + SMALLEST_NORMAL
         error = np.sqrt(np.average(_blocks(decoded - x, w.block_size) ** 2, axis=1, weights=weights))
         return form, finite.sum(axis=1, dtype=np.int32), np.where(finite.any(axis=1), error, 0).astype(np.float32)
+
+
+def _entries(w: QuantizedTensor, arguments: Arguments) -> np.ndarray:
+    """Each weight's table entry. In a block of zeros whose scale is 0, any finite entry counts as the reference's."""
+    values, scales, _ = evaluate(factors, w)
+    x = widen(arguments["x"])
+    if values.shape != x.shape:
+        return values
+    in_zero_block = np.repeat(~_blocks(x, w.block_size).any(axis=1), w.block_size)[: x.size].reshape(x.shape)
+    free = in_zero_block & (scales == 0) & np.isfinite(values)
+    if not free.any():
+        return values
+    zeros = evaluate(_quantize_with_table, np.zeros(1, np.float32), arguments.get("code"), format=w.format)
+    return np.where(free, evaluate(factors, zeros).values[0], values)
 
 
 def expect(x: np.ndarray, format: str, **options: Any) -> list[tuple[Expected, ...]]:
