@@ -3,6 +3,7 @@
 import torch
 
 from lowbit import checks
+from lowbit.formats import FORMATS
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device, writable
 from lowbit.torch_matrices import as_matrix, copy_back
@@ -12,7 +13,8 @@ from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tensor_cor
 from lowbit.triton_kernels.matmul.operands import output
 
 # Past these it is quicker to decode the weights once than again for each tile of rows.
-MOST_STAGED_ROWS, MOST_TILED_ROWS, MOST_FLOAT32_ROWS = 512, 128, 64
+MOST_TILED_ROWS, MOST_FLOAT32_ROWS = 128, 64
+MOST_STAGED_ROWS = dict.fromkeys(FORMATS, 256) | {"q4_k": 512, "q5_k": 512, "int8": 128}
 
 
 def linear(
@@ -40,7 +42,7 @@ def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y:
         return
     # On some shapes cuBLAS rounds the product to 16 bits before it adds a bias, which is one rounding too many.
     bias_fits = bias is None or is_float32
-    most_rows = MOST_FLOAT32_ROWS if is_float32 else MOST_STAGED_ROWS if can_stage(w) else MOST_TILED_ROWS
+    most_rows = MOST_FLOAT32_ROWS if is_float32 else MOST_STAGED_ROWS[w.format] if can_stage(w) else MOST_TILED_ROWS
     if k and not is_float32 and few_rows.suits(w, m):
         few_rows.multiply(x, w, output(y, bias))
     elif m == 1 or k == 0:

@@ -40,7 +40,7 @@ def first_calls(options: Options) -> Iterator[Calls]:
         weights = [random_weights(format, shape, "meta") for shape in options.shapes or SHAPES]
         yield [functools.partial(tk.dequantize, w) for w in weights]
         for m in options.rows or ROWS:
-            if m <= MOST_STAGED_ROWS:  # more go to the kernel of the dequantize suite, and to cuBLAS
+            if m <= MOST_STAGED_ROWS[format]:  # more go to the kernel of the dequantize suite, and to cuBLAS
                 inputs = [torch.empty(m, w.shape[1], dtype=torch.bfloat16, device="meta") for w in weights]
                 yield [functools.partial(tk.linear, x, w) for x, w in zip(inputs, weights)]
 

@@ -48,10 +48,13 @@ def test_an_absent_expert_is_not_read(hopper_model):
     assert torch.equal(tk.expert_linear(x, w, experts), torch.stack([expected, torch.zeros_like(expected)], 1))
 
 
-def test_products_overlap_and_no_weight_leaves_its_thread():
+def test_the_largest_kernel_fits_overlaps_its_products_and_moves_no_weight_or_mask():
+    w, experts = random_weights("q8_0", (2, 65, 96), "cpu"), torch.zeros(70, 2, dtype=torch.int32)
     with compile_only(H100) as kernels:
-        tk.linear(torch.empty(32, 4096, dtype=torch.bfloat16), random_weights("q6_k", (64, 4096), "cpu"))
+        tk.expert_linear(torch.empty(70, 96, dtype=torch.bfloat16), w, experts)
+    assert kernels[-1].metadata.shared <= H100.shared_memory
     sass = kernels[-1].asm["sass"]
     loop = sass[sass.index("HGMMA") : sass.rindex("HGMMA")]
     assert (sass.count("HGMMA"), loop.count("WARPGROUP.DEPBAR")) == (16, 3)
     assert not re.search(r"\b(STS|BAR|SHFL)\b", loop)
+    assert not re.search(r"convert_layout.*xi1,", kernels[-1].asm["ttgir"])

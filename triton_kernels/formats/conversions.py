@@ -94,12 +94,14 @@ def _look_up(entry: tl.constexpr, table: tl.tensor, index: tl.tensor) -> tl.tens
 
 @triton.jit
 def gather(table: tl.tensor, index: tl.tensor, PINNED: tl.constexpr = False) -> tl.tensor:
-    """`table[index]` as float32, or as int32 from a table of bytes. Unlike `tl.load`, it is never staged or relaid.
+    """`table[index]`, with bytes as int32. Unlike `tl.load`, it is never staged or relaid.
 
     If PINNED it is not moved down to its first use either.
     """
     if table.dtype.element_ty == tl.uint8:
         return tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [table + index], tl.int32, not PINNED, 1)
+    elif table.dtype.element_ty == tl.int32:
+        return tl.inline_asm_elementwise("ld.global.s32 $0, [$1];", "=r,l", [table + index], tl.int32, not PINNED, 1)
     else:
         return tl.inline_asm_elementwise("ld.global.f32 $0, [$1];", "=f,l", [table + index], tl.float32, not PINNED, 1)
 
@@ -107,7 +109,7 @@ def gather(table: tl.tensor, index: tl.tensor, PINNED: tl.constexpr = False) -> 
 @twin_of(gather)
 @triton.jit
 def _gather(table: tl.tensor, index: tl.tensor, PINNED: tl.constexpr = False) -> tl.tensor:
-    return tl.load(table + index).to(tl.int32 if table.dtype.element_ty == tl.uint8 else tl.float32)
+    return tl.load(table + index).to(tl.float32 if table.dtype.element_ty == tl.float32 else tl.int32)
 
 
 @triton.jit

@@ -1,8 +1,7 @@
 """The small kernel ahead of a tiled product, which copies x into the order in which the weights are decoded.
 
 Each quad of a warp holds two rows of w, and each of its lanes decodes four runs of a span straight into the product's
-left operand. That fixes an order of k. The copy also pads x, gathers an expert's tokens
-and clears the split's counters.
+left operand. That fixes an order of k. The copy also pads x, gathers an expert's tokens and clears the counters.
 """
 
 import torch

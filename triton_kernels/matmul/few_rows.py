@@ -114,10 +114,8 @@ def _multiply(
     if F.staged:
         SLOT: tl.constexpr = WARPS * 16 * F.pitch
         ring = hopper.own_shared_memory(2 * SLOT) + warp * (16 * F.pitch)
-        source, anchor = (
-            source_of(w, first_row.to(tl.int64), nbytes, F),
-            hopper.layout_anchor(w.data + 4 * thread, n < 0),
-        )
+        source = source_of(w, first_row.to(tl.int64), nbytes, F)
+        anchor = hopper.layout_anchor(w.data + 4 * thread, n < 0)
         copy_span(source, ring, 0, thread % 32, tl.minimum(warp, spans - 1), True, F)
     for first_span in range(0, spans, WARPS):
         span = first_span + warp

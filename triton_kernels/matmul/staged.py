@@ -1,7 +1,7 @@
 """The tiled product on Hopper, with a pipeline of its own. Each weight is rounded once to the type of x.
 
-Every warp copies its 16 rows of w through its own ring in shared memory, and decodes a quarter of a span while `wgmma`
-multiplies the quarter before. Spans of x pass through a ring that all warps read. No barrier joins them in the loop.
+Every warp copies its 16 rows of w through a ring in shared memory, and decodes a quarter of a span while the tensor
+cores multiply the one before. Spans of x pass through a ring that all warps read. No barrier joins them in the loop.
 """
 
 import functools
@@ -14,6 +14,7 @@ from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels import hopper
 from lowbit.triton_kernels.formats import packed, staged_decoder
+from lowbit.triton_kernels.formats.conversions import gather
 from lowbit.triton_kernels.formats.registers import pairs, stacked, unstacked
 from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column, weights_for_product
 from lowbit.triton_kernels.formats.staging import Staged, copy_span, scales_ahead, source_of
@@ -153,5 +154,9 @@ def _multiply(
     if last:
         result = sums.reshape(32 * WARPS, TOKENS // 8, 2, 2).permute(0, 1, 3, 2).reshape(32 * WARPS, TOKENS // 4, 2)
         held = tl.arange(0, TOKENS // 4)[None, :, None]
-        token = token_at(token_tile * TOKENS + held // 2 * 8 + thread % 4 * 2 + held % 2, m, routing)
+        position = token_tile * TOKENS + held // 2 * 8 + thread % 4 * 2 + held % 2
+        if routing.order is None:
+            token = token_at(position, m, routing)
+        else:  # a load would bring its own layout, and Triton 3.6 jumbles the store's mask when it converts that
+            token = gather(routing.order, position).to(tl.int64)
         store(out, result, token, first_row + row + tl.arange(0, 2)[None, None, :], n)
