@@ -26,7 +26,7 @@ def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(hopper_mode
     assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.bfloat16).T[columns])
 
 
-@pytest.mark.parametrize(("m", "parts"), [(17, 1), (130, 2)])
+@pytest.mark.parametrize(("m", "parts"), [(17, 1), (128, 1), (130, 2)])
 def test_the_rings_are_reused_and_the_parts_are_added(hopper_model, monkeypatch, m, parts):
     monkeypatch.setattr(staged, "_parts", lambda *_: parts)
     w = random_weights("q5_k", (5, 1024), "cpu")
