@@ -38,3 +38,15 @@ def test_the_reference_passes_and_each_fault_fails(format, options, faults):
     case = Case("quantize", format, "a NaN in normal values", {"x": X, "format": format, **options})
     outcomes = check(case, [load_backend("ref"), *(with_fault(FAULTS[name]) for name in faults)])
     assert [outcome.status for outcome in outcomes] == ["passed"] + ["failed"] * len(faults)
+
+
+@pytest.mark.parametrize(("scale", "status"), [(0.0, "passed"), (1e-3, "failed")])
+def test_a_block_of_zeros_may_take_any_entry_while_it_decodes_to_zeros(scale, status):
+    def lowest_entry_in_first_block(x, **arguments):
+        w = ref.quantize(x, **arguments)
+        data, absmax = w.arrays["data"].at[:32].set(0), w.arrays["absmax"].at[0].set(scale)
+        return replace(w, arrays={**w.arrays, "data": data, "absmax": absmax})
+
+    backend = replace(load_backend("ref"), module=SimpleNamespace(quantize=lowest_entry_in_first_block))
+    case = Case("quantize", "nf4", "a block of zeros", {"x": np.float32([0] * 64 + [1] * 64), "format": "nf4"})
+    assert [outcome.status for outcome in check(case, [backend])] == [status]
