@@ -16,7 +16,7 @@ from lowbit.bench.timing import copies_for, device_us, host_us, require_close
 from lowbit.bench.weights import cold_copies, random_weights
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels.linear import MOST_STAGED_ROWS
+from lowbit.triton_kernels.linear import MOST_TILED_ROWS
 
 DEVICE = "cuda"
 FORMATS = ("q5_k", "nf4")
@@ -40,7 +40,7 @@ def first_calls(options: Options) -> Iterator[Calls]:
         weights = [random_weights(format, shape, "meta") for shape in options.shapes or SHAPES]
         yield [functools.partial(tk.dequantize, w) for w in weights]
         for m in options.rows or ROWS:
-            if m <= MOST_STAGED_ROWS[format]:  # more go to the kernel of the dequantize suite, and to cuBLAS
+            if m <= MOST_TILED_ROWS:  # more may go to cuBLAS, whose stand-in would multiply them on the CPU
                 inputs = [torch.empty(m, w.shape[1], dtype=torch.bfloat16, device="meta") for w in weights]
                 yield [functools.partial(tk.linear, x, w) for x, w in zip(inputs, weights)]
 
