@@ -92,7 +92,7 @@ def _entries(w: QuantizedTensor, arguments: Arguments) -> np.ndarray:
     x = widen(arguments["x"])
     if values.shape != x.shape:
         return values
-    in_zero_block = np.repeat(~_blocks(x, w.block_size).any(axis=1), w.block_size)[: x.size].reshape(x.shape)
+    in_zero_block = _per_weight(np.abs(_blocks(x, w.block_size)).max(axis=1) == 0, w.block_size, x)
     free = in_zero_block & (scales == 0) & np.isfinite(values)
     if not free.any():
         return values
@@ -109,7 +109,7 @@ def expect(x: np.ndarray, format: str, **options: Any) -> list[tuple[Expected, .
     if format in SEARCHED_FORMATS:
         return [(form, *_expect_search(peaks, format))]
     value = widen(evaluate(ref.dequantize, evaluate(ref.quantize, x, format=format)))
-    bad = np.repeat(~np.isfinite(peaks), block_size).reshape(x.shape) | ~np.isfinite(value)
+    bad = _per_weight(~np.isfinite(peaks), block_size, x) | ~np.isfinite(value)
     return [(form, Expected(value, np.float32, non_finite=bad, name="decoded"))]
 
 
@@ -123,7 +123,7 @@ def _expect_table(
     w = evaluate(_quantize_with_table, x, code, format=format, block_size=block_size, nested=nested)
     magnitudes = np.abs(widen(x))
     absmax = _blocks(magnitudes, block_size).max(axis=1)
-    per_weight = np.repeat(absmax, block_size)[: x.size].reshape(x.shape)
+    per_weight = _per_weight(absmax, block_size, x)
     # Whether a subnormal is flushed shows only beside a scale that is hardly larger.
     flushable = (magnitudes > 0) & (magnitudes < SMALLEST_NORMAL) & (per_weight < 2.0**-100)
     values = widen(evaluate(factors, w).values)
@@ -170,6 +170,10 @@ def _form(format: str, shape: tuple[int, ...], block_size: int, nested_block_siz
 def _blocks(array: np.ndarray, size: int) -> np.ndarray:
     """One block to a row, with the last filled up with zeros."""
     return np.pad(array.ravel(), (0, -array.size % size)).reshape(math.ceil(array.size / size), size)
+
+
+def _per_weight(per_block: np.ndarray, size: int, x: np.ndarray) -> np.ndarray:
+    return np.repeat(per_block, size)[: x.size].reshape(x.shape)
 
 
 AXES = {"x": "outer n k", "importance": "k"}
