@@ -43,9 +43,7 @@ def test_every_decoder_compiles_without_moving_data_between_threads(format):
 
 
 def test_row_counts_share_a_handful_of_kernels():
-    kernels = compile_calls(
-        H100, random_weights("q5_k", (64, 4096), "cpu"), *range(1, 35), 63, 64, 65, 127, 128, 129, 512
-    )
+    kernels = compile_calls(H100, random_weights("q5_k", (64, 4096), "cpu"), *range(1, 513))
     assert len({kernel.hash for kernel in kernels}) <= 11
 
 

@@ -35,7 +35,7 @@ def test_weights_past_2_to_the_31_bytes(format):
     w, last = random_weights(format, (n, k)), torch.arange(n - 256, n, device="cuda")
     tail = tk.dequantize(w, rows=last)
     assert torch.equal(tk.dequantize(w, torch.bfloat16)[-256:], tail.bfloat16())
-    for m in (1, 3, 64, 520):
+    for m in (1, 3, 64, 130, 520):
         x = activations(m, k)
         require_close("linear", tk.linear(x, w)[:, -256:], x.float() @ tail.T, 0.03)
 
