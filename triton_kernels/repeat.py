@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowbit.tensor import QuantizedTensor
@@ -121,7 +122,7 @@ class _Recording:
             raise _Untraceable
 
         self.device = results[0].device.index
-        self.results = [(tensor.new_empty(0).new_empty, tuple(tensor.shape)) for tensor in results]
+        self.results = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in results]
         sizes = (size + -size % SCRATCH_ALIGNMENT for size in scratch.values())
         *self.scratch_offsets, self.scratch_bytes = itertools.accumulate(sizes, initial=0)
         self.address_slots = {address: slot for slot, address in enumerate(addresses)}
@@ -132,8 +133,8 @@ class _Recording:
     def repeat(self, slots: list[Any]) -> Any:
         """`slots` starts as the addresses of the inputs."""
         stream, results = torch._C._cuda_getCurrentRawStream(self.device), []
-        for allocate, shape in self.results:
-            results.append(result := allocate(shape))
+        for layout in self.results:
+            results.append(result := _empty_strided_cuda(*layout))  # goes round the dispatcher, as Inductor's code does
             slots.append(result.data_ptr())
         # From torch's allocator, but without the cost of a tensor.
         scratch = self.scratch_bytes and torch._C._cuda_cudaCachingAllocator_raw_alloc(self.scratch_bytes, stream)

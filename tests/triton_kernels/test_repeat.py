@@ -7,7 +7,7 @@ from lowbit import triton_kernels as tk
 from lowbit.arrays import to_torch
 from lowbit.conformance.case import arrays_in, draw_case, map_arrays
 from lowbit.conformance.ops import OPS
-from lowbit.triton_kernels import launch
+from lowbit.triton_kernels import launch, repeat
 from lowbit.triton_kernels.repeat import repeatable
 
 
@@ -17,6 +17,7 @@ def copy(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(repeat, "_empty_strided_cuda", torch._C._dynamo.guards._empty_strided_cpu)
     scratch = {}
 
     def allocate(size, _):
