@@ -99,10 +99,13 @@ TRIALS = {
     "few_rows, columns 8, staged": Trial(linears("q3_k", NARROW + WIDE, 1) + linears("q6_k", WIDE, 2), FEW_ROWS),
     "few_rows, columns 16, staged": Trial(linears("q4_0 q6_k", NARROW + WIDE, 4), FEW_ROWS),
     **{f"staged, tokens {m}": Trial(linears("q5_k nf4", NARROW + WIDE, m), STAGED) for m in (16, 32, 64, 128)},
+    "specialised, width 128": Trial(prefill(128), {"keys": (64, 128)}),
+    "specialised, width 256": Trial(prefill(256), {"keys": (32, 64)}),
+    # On Hopper these two serve only narrow heads, and those that TMA cannot read.
     "prefill, width 128": Trial(
-        prefill(128), {"rows": (64, 128), "keys": (64, 128), "warps": (4, 8), "stages": (2, 3)}
+        prefill(64) + prefill(100), {"rows": (64, 128), "keys": (64, 128), "warps": (4, 8), "stages": (2, 3)}
     ),
-    "prefill, width 256": Trial(prefill(256), {"rows": (64, 128), "keys": (32, 64), "warps": (8,), "stages": (2, 3)}),
+    "prefill, width 256": Trial(prefill(204), {"rows": (64, 128), "keys": (32, 64), "warps": (8,), "stages": (2, 3)}),
     "prefill, wider": Trial(prefill(512), {"rows": (64,), "keys": (16, 32), "warps": (8,), "stages": (1, 2)}),
     "prefill, float32": Trial(
         prefill(128, FLOAT32, FLOAT32), {"rows": (64,), "keys": (32, 64), "warps": (4,), "stages": (2, 3)}

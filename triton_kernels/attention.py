@@ -1,4 +1,4 @@
-"""Flash attention with a range of keys for each query, grouped heads and a soft cap. The kernel is in `flash/`."""
+"""Flash attention with a range of keys for each query, grouped heads and a soft cap. The kernels are in `flash/`."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from lowbit import checks
 from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device
-from lowbit.triton_kernels.flash.kernel import attend
-from lowbit.triton_kernels.flash.plan import FEW_ROWS, choose_tiles, make_plan, needs_float32
+from lowbit.triton_kernels.flash import specialised
+from lowbit.triton_kernels.flash.plan import FEW_ROWS, Tiles, choose_tiles, make_plan, needs_float32
+from lowbit.triton_kernels.flash.portable import attend
 from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, launch
+from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, is_hopper, launch
 from lowbit.triton_kernels.merge_attention import Partial, new_partial
 
 RangeEnd = torch.Tensor | int | None
@@ -73,19 +74,19 @@ def _attend(
         return
     gpu, group = card(device), heads // kv_heads
     float32, few_rows = needs_float32(q.dtype, k.dtype), q_len * group <= FEW_ROWS
-    tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim)
+    tma = not (few_rows or float32) and gpu.capability == 90 and _tma_can_read(k) and _tma_can_read(v)
+    tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, tma and is_hopper(device))
     programs, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
     splits = count_splits(gpu, tiles, programs * slices, kv_len)
 
     squash, *factors = _logit_factors(dim**-0.5 if scale is None else float(scale), soft_cap, q.dtype)
-    tma = not (few_rows or float32) and gpu.capability == 90 and _tma_can_read(k) and _tma_can_read(v)
     may_leak = tma or q_len > 1  # the rows of a lone query share one range, and pointers read nothing outside it
     plan = make_plan(*tiles[:4], dim, v_dim, kv_heads, group, squash, float32, tma, may_leak, splits > 1)
 
-    sources = (_descriptor(k, tiles.keys, tiles.k_width), _descriptor(v, tiles.keys, tiles.v_width)) if tma else (k, v)
+    sources = (_descriptor(k, tiles, tiles.k_width), _descriptor(v, tiles, tiles.v_width)) if tma else (k, v)
     targets = results if splits == 1 else (new_scratch(q, rows * splits, v_dim),)
     launch(
-        attend,
+        specialised.attend if tiles.specialised else attend,
         (programs * splits, slices),
         device,
         *(q, *sources, targets, q.stride(), k.stride(), v.stride()),
@@ -121,5 +122,6 @@ def _tma_can_read(x: torch.Tensor) -> bool:
     return inner == 1 and aligned and x.numel() > 0
 
 
-def _descriptor(x: torch.Tensor, keys: int, width: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, [1, keys, 1, width])
+def _descriptor(x: torch.Tensor, tiles: Tiles, width: int) -> Any:
+    describe = specialised.descriptor if tiles.specialised else TensorDescriptor.from_tensor
+    return describe(x, [1, tiles.keys, 1, width])

@@ -51,15 +51,15 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rarely_faded(x: tl.tensor, fade: tl.tensor) -> tl.tensor:
-    """`x * fade` in float32, for `fade` ≤ 1. A warp jumps over 128 multiplications where its factors are all 1."""
-    CODE: tl.constexpr = _fading_code(128)
-    return tl.inline_asm_elementwise(CODE[0], CODE[1], [x, fade], tl.float32, is_pure=True, pack=128)
+def rarely_faded(x: tl.tensor, fade: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """`x * fade` in float32, for `fade` ≤ 1. A warp jumps over COUNT multiplications where its factors are all 1."""
+    CODE: tl.constexpr = _fading_code(COUNT)
+    return tl.inline_asm_elementwise(CODE[0], CODE[1], [x, fade], tl.float32, is_pure=True, pack=COUNT)
 
 
 @twin_of(rarely_faded)
 @triton.jit
-def _rarely_faded(x: tl.tensor, fade: tl.tensor) -> tl.tensor:
+def _rarely_faded(x: tl.tensor, fade: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return x * fade
 
 

@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from lowbit.triton_kernels.interpreter import LANGUAGE_LOCK, interpret
@@ -156,8 +157,7 @@ def _lower(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
 
 
 def _compile(kernel: Any, gpu: Card, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Compiled:
-    constants = _with_pdl(kernel, constants, gpu.capability >= 90)
-    extra_shared = constants.pop("extra_shared", 0)
+    constants, extra_shared = _for_triton(kernel, constants, gpu.capability >= 90)
     with LANGUAGE_LOCK:
         compiled = _with_shared(kernel.run(*arguments, grid=None, warmup=True, **constants), extra_shared)
     run = compiled.run  # this also loads the module, which sets `function`
@@ -170,17 +170,18 @@ def _launch_without_gpu(
 ) -> None:
     dry_run = _dry_run.get()
     if dry_run is None:
-        interpret(kernel, grid, arguments, _with_pdl(kernel, constants, False))
+        interpret(kernel, grid, arguments, _for_triton(kernel, constants, False)[0])
         return
     gpu, kernels = dry_run
     target = GPUTarget("cuda", gpu.capability, 32)
     backend = make_backend(target)
-    constants = _with_pdl(kernel, constants, gpu.capability >= 90) | {"debug": False, "instrumentation_mode": ""}
-    extra_shared = constants.pop("extra_shared", 0)
+    constants, extra_shared = _for_triton(kernel, constants, gpu.capability >= 90)
+    constants |= {"debug": False, "instrumentation_mode": ""}
     with LANGUAGE_LOCK:
         bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
-        options, *source = kernel._pack_args(backend, constants, *bound)
-        compiled = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+        options, *specialisation = kernel._pack_args(backend, constants, *bound)
+        source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *specialisation)
+        compiled = triton.compile(source, target=target, options=options.__dict__)
     kernels.append(_with_shared(compiled, extra_shared))
 
 
@@ -194,8 +195,11 @@ def _with_shared(compiled: Any, extra: int) -> Any:
     return larger
 
 
-def _with_pdl(kernel: Any, constants: dict[str, Any], available: bool) -> dict[str, Any]:
-    return constants | ({"PDL": available, "launch_pdl": available} if "PDL" in kernel.arg_names else {})
+def _for_triton(kernel: Any, constants: dict[str, Any], pdl: bool) -> tuple[dict[str, Any], int]:
+    """The constants as Triton takes them, and apart from them `extra_shared`, which it does not know."""
+    known = constants | ({"PDL": pdl, "launch_pdl": pdl} if "PDL" in kernel.arg_names else {})
+    extra_shared = known.pop("extra_shared", 0)
+    return known, extra_shared
 
 
 @functools.cache

@@ -18,6 +18,8 @@ TILES: dict[str, dict[str, int]] = {
     "tiled, tokens 16": {"rows": 64, "stages": 2, "registers": 128},
     "tiled, tokens 32": {"rows": 64, "stages": 2, "registers": 128},
     "tiled, tokens 64": {"rows": 64, "stages": 2, "registers": 168},
+    "specialised, width 128": {"keys": 128},
+    "specialised, width 256": {"keys": 64},
     "prefill, width 128": {"rows": 64, "keys": 64, "warps": 4, "stages": 3},
     "prefill, width 256": {"rows": 128, "keys": 64, "warps": 8, "stages": 2},
     "prefill, wider": {"rows": 64, "keys": 32, "warps": 8, "stages": 2},

@@ -7,14 +7,16 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
+import triton
 import triton.language as tl
 
 from lowbit import triton_kernels as tk
 from lowbit.conformance.backends import Backend
 from lowbit.conformance.case import draw_case
 from lowbit.conformance.ops import OPS
-from lowbit.triton_kernels.flash.plan import choose_tiles
-from lowbit.triton_kernels.launch import A100, H100, Card, compile_only
+from lowbit.triton_kernels.flash.plan import choose_tiles, make_plan
+from lowbit.triton_kernels.flash.rows import this_program
+from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, launch
 
 LAUNCHER = importlib.import_module("lowbit.triton_kernels.attention")
 BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
@@ -38,11 +40,25 @@ def test_gemmas_heads_fit_in_shared_memory(gpu, q_len):
     with compile_only(gpu) as kernels:
         tk.attention(empty(1, q_len, 2, 256), empty(1, 64, 1, 256), empty(1, 64, 1, 256), soft_cap=50.0)
     [kernel] = kernels
-    assert (
-        kernel.metadata.shared
-        <= choose_tiles(gpu, q_len == 1, BFLOAT16, BFLOAT16, 256, 256).shared_memory(2)
-        <= gpu.shared_memory
-    )
+    tiles = choose_tiles(gpu, q_len == 1, BFLOAT16, BFLOAT16, 256, 256, gpu == H100)
+    assert kernel.metadata.shared <= tiles.shared_memory(2) <= gpu.shared_memory
+    assert ("setmaxnreg" in kernel.asm["ptx"]) == tiles.specialised == (gpu == H100)
+
+
+@triton.jit
+def write_shares(out, batch, kv_len, splits, PLAN: tl.constexpr):
+    program = this_program(batch, 1, kv_len, splits, PLAN)
+    tl.store(out + 2 * tl.program_id(0), (program.b * splits + program.split) * PLAN.kv_heads + program.kv_head)
+    tl.store(out + 2 * tl.program_id(0) + 1, program.first_row // PLAN.rows)
+
+
+@pytest.mark.parametrize(("kv_len", "cacheful"), [(0, 18), (100, 18), (8192, 4), (6000, 6), (10**6, 1)])
+def test_programs_take_each_tile_once_and_the_streams_a_cacheful_at_a_time(kv_len, cacheful):
+    plan = make_plan(128, 128, 128, 128, 128, 128, 3, 1, "none", False, True, True, True)
+    out = torch.empty(18 * 2, 2, dtype=torch.int32)
+    launch(write_shares, (len(out),), out.device, out, 3, kv_len, 2, PLAN=plan)
+    cachefuls = [range(first, min(first + cacheful, 18)) for first in range(0, 18, cacheful)]
+    assert out.tolist() == [[stream, tile] for streams in cachefuls for tile in (1, 0) for stream in streams]
 
 
 def test_no_kernel_reads_a_global_that_differs_from_itself():
@@ -53,7 +69,9 @@ def test_no_kernel_reads_a_global_that_differs_from_itself():
     assert all(constant.value == constant.value for constant in constants)
 
 
-def test_the_default_cases_reach_every_path(monkeypatch):
+@pytest.mark.parametrize("hopper", [False, True])
+def test_the_default_cases_reach_every_path(monkeypatch, hopper):
+    monkeypatch.setattr(LAUNCHER, "is_hopper", lambda _: hopper)
     plans, op, backend = [], OPS["attention"], Backend("triton", tk, "interpreted", "cpu")
     monkeypatch.setattr(LAUNCHER, "launch", lambda *_, PLAN, **__: plans.append(PLAN))
     monkeypatch.setattr(LAUNCHER, "merge_splits", lambda *_: None)
@@ -67,4 +85,4 @@ def test_the_default_cases_reach_every_path(monkeypatch):
     for few_rows in (False, True):
         for dtypes in ((BFLOAT16, BFLOAT16), (FLOAT32, BFLOAT16), (FLOAT32, FLOAT32)):
             for dim in (64, 128, 256, 512):
-                assert choose_tiles(H100, few_rows, *dtypes, dim, dim)[:4] in reached
+                assert choose_tiles(H100, few_rows, *dtypes, dim, dim, hopper)[:4] in reached

@@ -5,6 +5,10 @@ import torch
 
 pytest.importorskip("triton")
 from lowbit import triton_kernels as tk
+from lowbit.conformance.backends import load_backend
+from lowbit.conformance.case import draw_case
+from lowbit.conformance.ops import attention
+from lowbit.conformance.runner import check
 
 pytestmark = pytest.mark.gpu
 
@@ -93,6 +97,20 @@ def test_a_replayed_decode_step_follows_last(normal, device):
         last.fill_(length)
         graph.replay()
         assert torch.equal(replayed, tk.attention(q, cache, cache, last=length))
+
+
+@pytest.mark.parametrize("op", [attention.ATTENTION, attention.ATTENTION_PARTIAL], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "shape", [(1, 300, 900, 4, 2, 128, 128), (2, 200, 450, 3, 1, 256, 192), (9, 20, 700, 8, 8, 64, 128)], ids=str
+)
+def test_prefill_conforms_when_its_rings_go_round_several_times(monkeypatch, op, shape):
+    """The suite's own shapes are sized for the interpreter, and give a program only a tile or two of keys."""
+    _, dtypes = attention.REGIMES[0]
+    monkeypatch.setattr(attention, "REGIMES", [(attention.Shape(*shape), dtypes)] * 30)
+    cases, backends = (draw_case(op, "", 0, index) for index in range(20)), [load_backend("triton")]
+    outcomes = [outcome for case in cases for outcome in check(case, backends)]
+    assert [outcome for outcome in outcomes if outcome.status != "passed"] == []
+    assert sum(outcome.elements for outcome in outcomes) > 10**6
 
 
 def test_128k_keys_need_no_score_matrix(normal):

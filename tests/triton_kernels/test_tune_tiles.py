@@ -28,7 +28,8 @@ def test_every_case_launches_with_the_candidate_of_its_own_row(script, monkeypat
     launched = []
     launch = importlib.import_module("lowbit.triton_kernels.launch")
     monkeypatch.setattr(launch, "interpret", lambda kernel, grid, arguments, constants: launched.append(constants))
-    monkeypatch.setattr(staging, "is_hopper", lambda _: True)
+    for module in (staging, importlib.import_module("lowbit.triton_kernels.attention")):
+        monkeypatch.setattr(module, "is_hopper", lambda _: True)
     for_other_cards = {"prefill, without wgmma", "few_rows, columns 16", *(f"tiled, tokens {m}" for m in (16, 32, 64))}
     assert tiles.TILES.keys() - script.TRIALS.keys() == for_other_cards
     for name, trial in script.TRIALS.items():

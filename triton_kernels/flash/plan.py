@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -13,13 +13,15 @@ from lowbit.triton_kernels.tiles import TILES
 FEW_ROWS = 16
 # ptxas 12.8 miscompiles a wgmma loop whose K tiles are 64 channels wide and whose V tiles are 32.
 LEAST_WIDTH = 64
+# The specialised kernel is written for two groups of four warps, with 64 rows each.
+SPECIALISED = {"rows": 128, "warps": 4, "stages": 2, "specialised": True}
 
 
 class Tiles(NamedTuple):
     """A row is one head of one query. A program takes `rows` of them through the keys, `keys` at a time.
 
     `k_width` channels go into one product with K, and a wider head takes several. `v_width` channels of the output
-    belong to one program, and a wider head takes several programs.
+    belong to one program, and a wider head takes several programs. `specialised` says which kernel they are for.
     """
 
     rows: int
@@ -28,11 +30,13 @@ class Tiles(NamedTuple):
     v_width: int
     warps: int
     stages: int
+    specialised: bool = False
 
     def shared_memory(self, element_size: int) -> int:
-        """At most: the queries, the probabilities, and K and V for each stage of the pipeline."""
+        """At most: the queries, K and V for each stage of the pipeline, and the portable kernel's probabilities."""
         pipeline = self.stages * self.keys * (self.k_width + self.v_width)
-        return element_size * (self.rows * (self.k_width + self.keys) + pipeline) + 4096
+        probabilities = 0 if self.specialised else self.rows * self.keys
+        return element_size * (self.rows * self.k_width + pipeline + probabilities) + 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +78,19 @@ def needs_float32(q_dtype: torch.dtype, kv_dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def choose_tiles(gpu: Card, few_rows: bool, q_dtype: torch.dtype, kv_dtype: torch.dtype, dim: int, v_dim: int) -> Tiles:
+def choose_tiles(
+    gpu: Card,
+    few_rows: bool,
+    q_dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    dim: int,
+    v_dim: int,
+    may_specialise: bool = False,
+) -> Tiles:
     """A row of TILES, cut down until it fits the card's shared memory."""
     k_width, v_width = (max(LEAST_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
     widest, float32 = max(k_width, v_width), needs_float32(q_dtype, kv_dtype)
+    fields: dict[str, Any] = {"rows": FEW_ROWS}
     if float32 and not few_rows:
         name, k_width, v_width = "prefill, float32", 32, 64
     elif float32 and (kv_dtype == torch.float32 or widest > 256):
@@ -88,10 +101,16 @@ def choose_tiles(gpu: Card, few_rows: bool, q_dtype: torch.dtype, kv_dtype: torc
         name = "decode, width 256" if widest <= 256 else "decode, wider"
     elif gpu.capability != 90:  # without wgmma the queries stay in registers, which leaves room for less
         name, k_width, v_width = "prefill, without wgmma", min(k_width, 128), min(v_width, 128)
+    elif widest > 256:
+        name = "prefill, wider"
+    elif may_specialise and widest >= 128:
+        name = f"specialised, width {widest}"
+        fields |= SPECIALISED
     else:
-        name = f"prefill, width {max(widest, 128)}" if widest <= 256 else "prefill, wider"
+        name = f"prefill, width {max(widest, 128)}"
 
-    tiles = Tiles(**{"rows": FEW_ROWS, "k_width": k_width, "v_width": v_width} | TILES[name])
+    fields |= TILES[name]
+    tiles = Tiles(k_width=k_width, v_width=v_width, **fields)
     while tiles.shared_memory(4 if float32 else 2) > gpu.shared_memory and tiles.keys > 16:
         tiles = tiles._replace(stages=2) if tiles.stages > 2 else tiles._replace(keys=tiles.keys // 2)
     return tiles

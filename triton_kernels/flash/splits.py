@@ -16,8 +16,8 @@ MERGE_WIDTH = 64
 
 
 def count_splits(gpu: Card, tiles: Tiles, programs: int, kv_len: int) -> int:
-    """As many as fill the GPU once. A processor holds two programs with narrow heads, or one with wide heads."""
-    room = gpu.processors * (2 if max(tiles.k_width, tiles.v_width) <= 128 else 1)
+    """As many as fill the GPU once. A processor holds two portable programs with narrow heads, or one other."""
+    room = gpu.processors * (2 if max(tiles.k_width, tiles.v_width) <= 128 and not tiles.specialised else 1)
     return max(1, min(room // programs, kv_len // LEAST_KEYS_PER_SPLIT, MOST_SPLITS))
 
 

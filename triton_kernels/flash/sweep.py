@@ -24,8 +24,6 @@ def sweep(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Σ p·V, the largest score, and Σ p, over the keys `start ≤ j < stop`.
 
-    A logit is `gain · score`, and p = exp(gain · (score − largest)). Subtracting first makes the largest p exactly 1.
-
     A masked key has p = 0, but 0 · NaN would still reach the row. CAREFUL is the slow cure: it zeroes what is not
     finite in V, which changes no bit of a row that does not see it. `sees_bad_value` finds the rows that do.
     """
@@ -37,14 +35,10 @@ def sweep(
     common_first, common_last = tl.max(first), tl.min(last)
 
     for at in tl.range(start, stop, PLAN.keys, num_stages=1 if CAREFUL else None):
-        scores = _squash(_products(queries, keys, at, stop, PLAN), inner_scale, PLAN.squash)
+        scores = squash(_products(queries, keys, at, stop, PLAN), inner_scale, PLAN.squash)
         if (at < common_first) | (at + PLAN.keys - 1 > common_last):  # only tiles at the edges need a mask
-            scores = tl.where(_in_range(first, last, at, PLAN), scores, -INF)
-
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        shift = tl.where(new_top == -INF, 0.0, new_top)  # a row that has seen no key yet
-        p = tl.exp2((scores - shift[:, None]) * (gain * LOG2_E))
-        fade = tl.exp2((top - shift) * (gain * LOG2_E))
+            scores = tl.where(in_range(tl.arange(0, PLAN.keys), first - at, last - at), scores, -INF)
+        p, fade, top = softmax_step(scores, top, gain)
 
         v = _load_values(values, at, stop, PLAN)
         if CAREFUL:
@@ -52,11 +46,22 @@ def sweep(
         if PLAN.float32:
             acc = acc * fade[:, None] + _float32_dot(p, v)
         elif PLAN.v_width >= 256 and PLAN.rows > 16:  # so wide that the fading is most of the arithmetic
-            acc = tl.dot(p.to(v.dtype), v, rarely_faded(acc, fade[:, None]))
+            acc = tl.dot(p.to(v.dtype), v, rarely_faded(acc, fade[:, None], 128))
         else:
             acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
-        top, total = new_top, total * fade + tl.sum(p, 1)
+        total = total * fade + tl.sum(p, 1)
     return acc, top, total
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, top: tl.tensor, gain: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's p, the factor by which the sums so far fade, and the largest score.
+
+    A logit is `gain · score`, and p = exp(gain · (score − largest)). Subtracting first makes the largest p exactly 1.
+    """
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    shift = tl.where(new_top == -INF, 0.0, new_top)  # a row that has seen no key yet
+    return tl.exp2((scores - shift[:, None]) * (gain * LOG2_E)), tl.exp2((top - shift) * (gain * LOG2_E)), new_top
 
 
 @triton.jit
@@ -67,14 +72,14 @@ def sees_bad_value(values: tl.tuple, span: tl.tuple, ranges: tl.tuple, PLAN: tl.
     found = tl.zeros((PLAN.rows,), tl.int32)
     for at in tl.range(start, stop, PLAN.keys, num_stages=1):
         bad_key = tl.min(is_finite(_load_values(values, at, stop, PLAN)).to(tl.int32), 1) == 0
-        found |= tl.max((bad_key[None, :] & _in_range(first, last, at, PLAN)).to(tl.int32), 1)
+        seen = in_range(tl.arange(0, PLAN.keys), first - at, last - at)
+        found |= tl.max((bad_key[None, :] & seen).to(tl.int32), 1)
     return found != 0
 
 
 @triton.jit
-def _in_range(first: tl.tensor, last: tl.tensor, at: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    j = tl.arange(0, PLAN.keys)[None, :]
-    return (j >= (first - at)[:, None]) & (j <= (last - at)[:, None])
+def in_range(j: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+    return (j[None, :] >= first[:, None]) & (j[None, :] <= last[:, None])
 
 
 @triton.jit
@@ -126,7 +131,7 @@ def _products(queries: tl.tuple, keys: tl.tuple, at: tl.tensor, stop: tl.tensor,
 
 
 @triton.jit
-def _squash(products: tl.tensor, inner_scale: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def squash(products: tl.tensor, inner_scale: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "fast tanh":
         products = fast_tanh(products * inner_scale)
     elif KIND == "tanh":
