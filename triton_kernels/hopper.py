@@ -26,11 +26,12 @@ def own_shared_memory(BYTES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def start_copy(target: tl.tensor, source: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> None:
-    """Each thread fills 16 aligned bytes of shared memory, with `size` bytes from `source` and then zeros."""
+def start_copy(target: tl.tensor, source: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Each thread copies 4 or 16 aligned bytes to shared memory."""
+    CACHE: tl.constexpr = "cg" if BYTES == 16 else "ca"  # only 16 can go round L1
     tl.inline_asm_elementwise(
-        "{.reg .pred p; setp.ne.b32 p, $4, 0; @p cp.async.cg.shared.global.L2::256B [$1], [$2], 16, $3;}",
-        "=r,r,l,r,r", [target, source, size, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+        f"{{.reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.{CACHE}.shared.global.L2::256B [$1], [$2], {BYTES};}}",
+        "=r,r,l,r", [target, source, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 
 

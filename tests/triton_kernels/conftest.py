@@ -37,9 +37,9 @@ class Model:
         self.copies, self.groups, self.products = [], deque(), deque()
         return _tensor(np.array([BASE]), tl.int32, ())
 
-    def start_copy(self, target, source, size, wanted):
-        target, source, size, wanted = (array.ravel() for array in np.broadcast_arrays(target, source, size, wanted))
-        self.copies += [self._start(target[i], source[i], int(size[i])) for i in np.flatnonzero(wanted)]
+    def start_copy(self, target, source, wanted, size):
+        target, source, wanted = (array.ravel() for array in np.broadcast_arrays(target, source, wanted))
+        self.copies += [self._start(target[i], source[i], size) for i in np.flatnonzero(wanted)]
 
     def end_copy_group(self):
         self.groups.append(self.copies)
@@ -91,7 +91,7 @@ class Model:
         return self.wait_for_products(self.start_product(total, a, b, dtype), 0)
 
     def _start(self, target, source, size):
-        assert target % 16 == source % 16 == 0
+        assert target % min(size, 16) == source % min(size, 16) == 0
         assert BASE <= target <= len(self.memory) - size
         pointers = _tensor(np.array([source, source + size - 1]), tl.pointer_type(tl.uint8))
         tl.load(pointers)  # the interpreter refuses an address outside the launch's tensors

@@ -74,9 +74,14 @@ def copy_span(
         piece = FIRST + lane
         within = tl.minimum(piece % PIECES, F.span_pieces - 1) * 16
         start = tl.minimum(_offset(source, row + piece // PIECES, span, F) + within & -16, source.size - 1 & -16)
-        size = tl.minimum(source.size - start, 16) if F.ragged else 16
-        address = target + row * F.pitch + 16 * piece
-        start_copy(address, source.data + start.to(tl.uint32), size, wanted & (piece < 16 * PIECES))
+        address, pointer = target + row * F.pitch + 16 * piece, source.data + start.to(tl.uint32)
+        copied = wanted & (piece < 16 * PIECES)
+        if F.ragged:  # by words, since compute-sanitizer holds even a shortened copy of 16 bytes to its full length
+            left = source.size - start
+            for BYTE in tl.static_range(0, 12, 4):
+                start_copy(address + BYTE, pointer + BYTE, copied & (left > BYTE) & (left < 16), 4)
+            copied &= left >= 16
+        start_copy(address, pointer, copied, 16)
     end_copy_group()
 
 

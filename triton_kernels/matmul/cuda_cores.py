@@ -25,6 +25,7 @@ from lowbit.triton_kernels.matmul.operands import (
     tile_count,
     token_at,
 )
+from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
 from lowbit.triton_kernels.tiles import TILES
 
 MOST_TOKENS = 4
@@ -61,16 +62,19 @@ def _multiply(
 ) -> None:
     """A program takes ROWS rows of w. Its threads share out k, eight to a span, and each decodes two runs of 16."""
     PER_LOAD: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    wait_for_previous_kernel(PDL)
     first_row, position = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
+    if PDL and routing.experts is None:  # the kernel ahead may still be choosing the experts
+        prefetch_rows(w, first_row, n, F, ROWS, THREADS // 8, THREADS)
+    wait_for_previous_kernel(PDL)
     matrix, k = matrix_for(position, m, n, w.k, routing)
     thread = tl.arange(0, THREADS)[:, None, None]
     row = matrix + tl.minimum(first_row + tl.arange(0, ROWS)[None, :, None], n - 1) + tl.zeros_like(thread)
     x += row_of_x(token_at(position + tl.arange(0, TOKENS)[None, :, None], m, routing), routing) * x_stride
     column = paired_column(thread % 8, F.partner)
 
-    total = tl.zeros((THREADS, ROWS, TOKENS), tl.float32)
-    for first_span in range(0, tl.cdiv(k, SPAN), THREADS // 8):
+    total, spans = tl.zeros((THREADS, ROWS, TOKENS), tl.float32), tl.cdiv(k, SPAN)
+    for first_span in range(0, spans, THREADS // 8):
+        let_next_kernel_start(first_span + THREADS // 8 >= spans, PDL)
         span = first_span + thread // 8
         for STEP in tl.static_range(0, 2 * F.partner, F.partner):
             run = F.read(w, Place(row, span, column, STEP, 16), F)

@@ -28,6 +28,7 @@ from lowbit.triton_kernels.formats.staging import Staged, can_stage, copy_span, 
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
+from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
 from lowbit.triton_kernels.tiles import TILES
 
 MOST_TOKENS_WITH_LONG_RUNS = 4
@@ -95,6 +96,8 @@ def _multiply(
     UNIT: tl.constexpr = 1.0 if tl.float16 == DTYPE else SHRINK
     PER_GROUP: tl.constexpr = 8 // GROUPS
 
+    if PDL:
+        prefetch_rows(w, tl.program_id(0) * 16, n, F, 16, WARPS, 32 * WARPS)
     wait_for_previous_kernel(PDL)
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, lane = thread // 32, thread // 4 % 8, thread % 4
@@ -118,6 +121,7 @@ def _multiply(
         anchor = hopper.layout_anchor(w.data + 4 * thread, n < 0)
         copy_span(source, ring, 0, thread % 32, tl.minimum(warp, spans - 1), True, F)
     for first_span in range(0, spans, WARPS):
+        let_next_kernel_start(first_span + WARPS >= spans, PDL)
         span = first_span + warp
         if F.staged:
             slot, following = first_span // WARPS & 1, tl.minimum(span + WARPS, spans - 1)
