@@ -39,10 +39,10 @@ def first_calls(options: Options) -> Iterator[Calls]:
     for format in options.formats or FORMATS:
         weights = [random_weights(format, shape, "meta") for shape in options.shapes or SHAPES]
         yield [functools.partial(tk.dequantize, w) for w in weights]
-        for m in options.rows or ROWS:
-            if m <= MOST_TILED_ROWS:  # more may go to cuBLAS, whose stand-in would multiply them on the CPU
-                inputs = [torch.empty(m, w.shape[1], dtype=torch.bfloat16, device="meta") for w in weights]
-                yield [functools.partial(tk.linear, x, w) for x, w in zip(inputs, weights)]
+        # More rows need no other kernel, and may go to cuBLAS, whose stand-in would multiply them on the CPU.
+        for m in sorted({min(m, MOST_TILED_ROWS) for m in options.rows or ROWS}):
+            inputs = [torch.empty(m, w.shape[1], dtype=torch.bfloat16, device="meta") for w in weights]
+            yield [functools.partial(tk.linear, x, w) for x, w in zip(inputs, weights)]
 
 
 def _measure(w: QuantizedTensor, options: Options) -> Iterator[Row]:

@@ -36,13 +36,15 @@ MOST_TOKENS_WITH_LONG_RUNS = 4
 
 def suits(w: QuantizedTensor, m: int) -> bool:
     """Whether this is the quickest kernel."""
-    F = decoder(w.format, 0, 256)
+    (n, k), F = w.shape, decoder(w.format, 0, 256)
     if m == 1:
         return w.format == "q3_k" and can_stage(w)  # its many fields hold up the CUDA cores
     if not F.small_codes.value:
         return False
-    # Short runs of a format with smaller blocks take too many loads.
-    return m <= (MOST_TOKENS_WITH_LONG_RUNS if F.alignment.value < 16 else 8 if can_stage(w) else 16)
+    if F.alignment.value == 16:
+        return m <= (8 if can_stage(w) else 16)
+    # Short runs of these smaller blocks take too many loads. Over a short k their copies overlap nothing.
+    return m <= (2 if can_stage(w) and k <= 1024 and n >= 8192 else MOST_TOKENS_WITH_LONG_RUNS)
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
