@@ -3,7 +3,6 @@
 import torch
 
 from lowbit import checks
-from lowbit.formats import FORMATS
 from lowbit.tensor import QuantizedTensor
 from lowbit.torch_checks import common_device, writable
 from lowbit.torch_matrices import as_matrix, copy_back
@@ -12,9 +11,7 @@ from lowbit.triton_kernels.launch import DEVICE_KINDS
 from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tensor_cores
 from lowbit.triton_kernels.matmul.operands import output
 
-# Past these it is quicker to decode the weights once than again for each tile of rows.
 MOST_TILED_ROWS, MOST_FLOAT32_ROWS = 128, 64
-MOST_STAGED_ROWS = dict.fromkeys(FORMATS, 256) | {"q4_k": 512, "q5_k": 512, "int8": 128}
 
 
 def linear(
@@ -42,14 +39,20 @@ def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y:
         return
     # On some shapes cuBLAS rounds the product to 16 bits before it adds a bias, which is one rounding too many.
     bias_fits = bias is None or is_float32
-    most_rows = MOST_FLOAT32_ROWS if is_float32 else MOST_STAGED_ROWS[w.format] if can_stage(w) else MOST_TILED_ROWS
     if k and not is_float32 and few_rows.suits(w, m):
         few_rows.multiply(x, w, output(y, bias))
     elif m == 1 or k == 0:
         cuda_cores.multiply(x, w, output(y, bias), 1)
-    elif m > most_rows and bias_fits:
+    elif m > (MOST_FLOAT32_ROWS if is_float32 else _most_16_bit_rows(w)) and bias_fits:
         slabs.multiply(x, w, bias, y)
     elif is_float32:
         cuda_cores.multiply(x, w, output(y, bias), cuda_cores.MOST_TOKENS)
     else:
-        tensor_cores.multiply(x, w, output(y, bias), tensor_cores.tile_tokens(w, m))
+        tensor_cores.multiply(x, w, output(y, bias), tensor_cores.linear_tokens(w, m))
+
+
+def _most_16_bit_rows(w: QuantizedTensor) -> int:
+    """Past these it is quicker to decode the weights once than again for each tile of rows."""
+    if not can_stage(w) or w.format == "int8":
+        return MOST_TILED_ROWS
+    return 512 if w.format in ("q4_k", "q5_k") and w.shape[0] * w.shape[1] >= 2**23 else 256
