@@ -10,7 +10,7 @@ from lowbit import triton_kernels as tk
 from lowbit.bench.weights import random_weights
 from lowbit.conformance.packed import whole_blocks
 from lowbit.triton_kernels.launch import H100, compile_only
-from lowbit.triton_kernels.matmul import staged
+from lowbit.triton_kernels.matmul import few_rows, staged
 
 
 def picked_columns(m, k, dtype):
@@ -26,6 +26,13 @@ def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(hopper_mode
     assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.bfloat16).T[columns])
 
 
+@pytest.mark.parametrize("n", range(1, 9))
+def test_a_tensor_may_end_on_any_word_of_a_piece(hopper_model, n):
+    w = random_weights("q4_0", (n, 32), "cpu")
+    x, columns = picked_columns(32, 32, torch.float16)
+    assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
+
+
 @pytest.mark.parametrize(("m", "parts"), [(17, 1), (128, 1), (130, 2)])
 def test_the_rings_are_reused_and_the_parts_are_added(hopper_model, monkeypatch, m, parts):
     monkeypatch.setattr(staged, "_parts", lambda *_: parts)
@@ -35,7 +42,8 @@ def test_the_rings_are_reused_and_the_parts_are_added(hopper_model, monkeypatch,
 
 
 @pytest.mark.parametrize(("format", "m", "k"), [("q3_k", 1, 2304), ("q4_0", 3, 1056)])
-def test_few_rows_are_staged_too(hopper_model, format, m, k):
+def test_few_rows_are_staged_too(hopper_model, monkeypatch, format, m, k):
+    monkeypatch.setattr(few_rows, "suits", lambda *_: True)
     w, x = random_weights(format, (17, k), "cpu"), torch.randn(m, k).half()
     expected = x.float() @ tk.dequantize(w).T
     torch.testing.assert_close(tk.linear(x, w).float(), expected, rtol=0, atol=2**-10 * expected.abs().max())

@@ -12,6 +12,7 @@ from lowbit.bench.timing import require_close
 from lowbit.bench.weights import random_weights
 from lowbit.conformance import assert_conforms
 from lowbit.triton_kernels.formats import staging
+from lowbit.triton_kernels.matmul import few_rows
 
 pytestmark = pytest.mark.gpu
 every_regime = pytest.mark.parametrize("m", [1, 3, 16, 64, 130, 520])
@@ -48,6 +49,42 @@ def test_a_last_expert_past_2_to_the_31_bytes_and_65536_slots(tokens):
     both = torch.einsum("tk,enk->ten", x.float(), tk.dequantize(last_two))
     expected = both.gather(1, experts[..., None].expand(-1, -1, 256))
     require_close("expert_linear", tk.expert_linear(x, w, experts + w.shape[0] - 2), expected, 0.05)
+
+
+@pytest.mark.parametrize("format", ["q3_k", "q4_k", "q5_k"])
+@pytest.mark.parametrize("shape", [(576, 1536), (4099, 4096)], ids=str)
+def test_the_kernels_that_only_the_size_of_a_layer_chooses(format, shape):
+    w = random_weights(format, shape)
+    for m in (1, 3, 64, 100, 256):
+        x = activations(m, shape[1])
+        require_close(f"linear, {m} rows", tk.linear(x, w), x.float() @ tk.dequantize(w).T, 0.03)
+
+
+@pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_k", "q5_k", "q6_k"])
+def test_the_kernels_for_large_matrices_conform_on_small_ones(monkeypatch, format):
+    monkeypatch.setattr(few_rows, "LARGE", 0)
+    kernels = SimpleNamespace(linear=inspect.unwrap(tk.linear), DEVICE="cuda")
+    assert_conforms(kernels, format=format, cases=30, failures=None)
+
+
+@pytest.mark.parametrize("format", ["q5_k", "nf4"])
+@pytest.mark.parametrize("m", [1, 4])
+def test_a_layer_that_starts_early_waits_for_the_one_before(format, m):
+    w, x = random_weights(format, (4096, 4096)), activations(m, 4096)
+
+    def layers(between):
+        y = x
+        for _ in range(6):
+            y = tk.linear(y, w)
+            between()
+        return y
+
+    expected, graph = layers(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layers(lambda: None)
+    graph.replay()
+    assert expected.isfinite().all()
+    assert torch.equal(y, expected)
 
 
 def test_70000_rows():

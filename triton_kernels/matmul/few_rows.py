@@ -32,19 +32,21 @@ from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch
 from lowbit.triton_kernels.tiles import TILES
 
 MOST_TOKENS_WITH_LONG_RUNS = 4
+LARGE = 2**24  # weights. From here on a kernel's loop counts for more than its start.
 
 
 def suits(w: QuantizedTensor, m: int) -> bool:
     """Whether this is the quickest kernel."""
-    (n, k), F = w.shape, decoder(w.format, 0, 256)
+    F, on_hopper = decoder(w.format, 0, 256), can_stage(w)
+    large = on_hopper and w.shape[0] * w.shape[1] >= LARGE
     if m == 1:
-        return w.format == "q3_k" and can_stage(w)  # its many fields hold up the CUDA cores
+        return large and w.format in ("q3_k", "q4_k", "q5_k")  # their many fields hold up the CUDA cores
     if not F.small_codes.value:
         return False
     if F.alignment.value == 16:
-        return m <= (8 if can_stage(w) else 16)
-    # Short runs of these smaller blocks take too many loads. Over a short k their copies overlap nothing.
-    return m <= (2 if can_stage(w) and k <= 1024 and n >= 8192 else MOST_TOKENS_WITH_LONG_RUNS)
+        return m <= (8 if on_hopper else 16)
+    # Short runs of the other formats take too many loads.
+    return m <= (2 if large else MOST_TOKENS_WITH_LONG_RUNS)
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:

@@ -17,7 +17,7 @@ def prefetch_rows(
     SPANS: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """Asks L2 for the first SPANS of ROWS rows. All writes go through L2, so this need not wait for the kernel ahead."""
+    """Asks L2 for the first SPANS of ROWS rows. All writes go through L2, so this need not wait for any."""
     PER_ROW: tl.constexpr = THREADS // ROWS
     thread, row_bytes = tl.arange(0, THREADS), w.k // F.block_size * F.block_bytes
     row = first_row + thread // PER_ROW
@@ -33,6 +33,6 @@ def prefetch_rows(
 @triton.jit
 def let_next_kernel_start(last_step: tl.tensor, PDL: tl.constexpr) -> None:
     """Any earlier, its waiting programs would only take up room."""
-    if PDL:  # noqa: SIM102, as Triton drops only an `if` that is wholly constant
+    if PDL:
         if last_step:
             gdc_launch_dependents()
