@@ -35,6 +35,15 @@ def test_1000_growing_lengths_compile_three_kernels():
     assert len({kernel.hash for kernel in kernels}) == 3  # whole, split, and the merge of the splits
 
 
+@pytest.mark.parametrize("gpu", [H100, A100], ids=["H100", "A100"])
+def test_prefill_over_128k_keys_allocates_only_its_result(gpu):
+    q = empty(1, 2**17, 1, 128)
+    with compile_only(gpu) as kernels, torch.profiler.profile(profile_memory=True) as profile:
+        out = tk.attention(q, q, q)
+    assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) == out.nbytes
+    assert [kernel.metadata.global_scratch_size for kernel in kernels] == [0]
+
+
 @pytest.mark.parametrize(("gpu", "q_len"), [(H100, 64), (A100, 64), (RTX_4090, 1)], ids=["H100", "A100", "RTX 4090"])
 def test_gemmas_heads_fit_in_shared_memory(gpu, q_len):
     with compile_only(gpu) as kernels:
