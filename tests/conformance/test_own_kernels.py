@@ -81,7 +81,10 @@ def test_workers_give_the_same_report_as_one_process():
     assert Path("0").read_text() == Path("2").read_text()
 
 
-def test_ctrl_c_leaves_a_partial_report_and_no_worker():
+def test_ctrl_c_leaves_a_partial_report_and_no_worker(request):
+    # A shell's background job ignores SIGINT, and the command would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     path = write(ROUTER.format(call=4, fault="pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(1000)"))
     command = [sys.executable, "-m", "lowbit", "conform", "--backend", path, "--jobs=1", "--json=r", "--junit=x"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True) as run:
