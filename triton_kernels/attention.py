@@ -9,15 +9,17 @@ from lowbit import checks
 from lowbit.arrays import cdiv
 from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.flash import specialised
-from lowbit.triton_kernels.flash.plan import FEW_ROWS, Tiles, choose_tiles, make_plan, needs_float32
+from lowbit.triton_kernels.flash.plan import FEW_ROWS, MANY_ROWS, Tiles, choose_tiles, make_plan, needs_float32
 from lowbit.triton_kernels.flash.portable import attend
-from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch
+from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch, room_for_splits
 from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, is_hopper, launch
 from lowbit.triton_kernels.merge_attention import Partial, new_partial
 
 RangeEnd = torch.Tensor | int | None
 
 LEAST_GAIN = 2.0**-100
+# Many short sweeps go quicker in the portable kernel, where one program's start overlaps another's loop.
+SHORT_KEYS = 512
 
 
 def attention(
@@ -75,9 +77,11 @@ def _attend(
     gpu, group = card(device), heads // kv_heads
     float32, few_rows = needs_float32(q.dtype, k.dtype), q_len * group <= FEW_ROWS
     tma = not (few_rows or float32) and gpu.capability == 90 and _tma_can_read(k) and _tma_can_read(v)
-    tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, tma and is_hopper(device))
+    short = kv_len <= SHORT_KEYS and rows >= MANY_ROWS and max(dim, v_dim) <= 128
+    tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, tma and is_hopper(device) and not short)
     programs, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
-    splits = count_splits(gpu, tiles, programs * slices, kv_len)
+    room = room_for_splits(gpu, tiles, programs * slices)
+    splits = count_splits(room, rows, kv_len)
 
     squash, *factors = _logit_factors(dim**-0.5 if scale is None else float(scale), soft_cap, q.dtype)
     may_leak = tma or q_len > 1  # the rows of a lone query share one range, and pointers read nothing outside it
@@ -98,7 +102,7 @@ def _attend(
         num_stages=tiles.stages,
     )
     if splits > 1:
-        merge_splits(device, targets[0], results, rows, splits, v_dim)
+        merge_splits(targets[0], results, rows, splits, room, v_dim)
 
 
 def _logit_factors(scale: float, soft_cap: float | None, dtype: torch.dtype) -> tuple[str, float, float]:

@@ -14,6 +14,7 @@ from lowbit import triton_kernels as tk
 from lowbit.conformance.backends import Backend
 from lowbit.conformance.case import draw_case
 from lowbit.conformance.ops import OPS
+from lowbit.triton_kernels.flash import splits
 from lowbit.triton_kernels.flash.plan import choose_tiles, make_plan
 from lowbit.triton_kernels.flash.rows import this_program
 from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, launch
@@ -27,12 +28,18 @@ def empty(*shape):
     return torch.empty(shape, dtype=BFLOAT16)
 
 
-def test_1000_growing_lengths_compile_three_kernels():
-    q, cache = empty(1, 1, 4, 64), empty(1, 1000, 2, 64)
+@pytest.mark.parametrize(
+    ("q_shape", "kv_heads", "prompt", "variants"),
+    [((1, 1, 4, 64), 2, 0, 2), ((64, 1, 64, 128), 1, 300, 3)],
+    ids=["whole and split", "short, whole and split"],
+)
+def test_1000_growing_lengths_compile_at_most_three_variants_and_one_merge(q_shape, kv_heads, prompt, variants):
+    q, cache = empty(*q_shape), empty(q_shape[0], prompt + 1000, kv_heads, q_shape[3])
     with compile_only(H100) as kernels:
-        for length in range(1, 1001):
+        for length in range(prompt + 1, prompt + 1001):
             tk.attention(q, cache[:, :length], cache[:, :length], first=length - 600)
-    assert len({kernel.hash for kernel in kernels}) == 3  # whole, split, and the merge of the splits
+    names = {kernel.hash: kernel.name for kernel in kernels}.values()
+    assert sorted(names) == ["_merge_splits"] + ["attend"] * variants
 
 
 @pytest.mark.parametrize("gpu", [H100, A100], ids=["H100", "A100"])
@@ -52,6 +59,27 @@ def test_gemmas_heads_fit_in_shared_memory(gpu, q_len):
     tiles = choose_tiles(gpu, q_len == 1, BFLOAT16, BFLOAT16, 256, 256, gpu == H100)
     assert kernel.metadata.shared <= tiles.shared_memory(2) <= gpu.shared_memory
     assert ("setmaxnreg" in kernel.asm["ptx"]) == tiles.specialised == (gpu == H100)
+
+
+@pytest.mark.parametrize(("batch", "length", "specialised"), [(16, 512, False), (16, 513, True), (1, 64, True)])
+def test_many_short_sequences_go_to_the_portable_kernel(monkeypatch, batch, length, specialised):
+    kernels, q = [], empty(batch, length, 8, 128)
+    monkeypatch.setattr(LAUNCHER, "launch", lambda kernel, *_, **__: kernels.append(kernel))
+    with compile_only(H100):
+        tk.attention(q, q, q)
+    assert [kernel.is_gluon() for kernel in kernels] == [specialised]
+
+
+@pytest.mark.parametrize("room", [3, 16, 64])
+def test_splits_merge_alike_however_many_rows_a_program_takes(monkeypatch, device, room):
+    """21 rows end within a tile, and the last of the three splits is empty for the first queries."""
+    q, k, v = (torch.randn(1, length, heads, 72, device=device) for length, heads in ((7, 3), (768, 1), (768, 1)))
+    results = []
+    monkeypatch.setattr(splits, "MOST_ROWS_MERGED_SINGLY", 0)
+    for given in (1, room):
+        monkeypatch.setattr(LAUNCHER, "room_for_splits", lambda *_, given=given: given)
+        results.append(LAUNCHER.attention_partial(q, k, v, last=torch.arange(7, device=device) * 127 - 1))
+    torch.testing.assert_close(*results)
 
 
 @triton.jit

@@ -1,10 +1,14 @@
 """What only a GPU shows: large grids and offsets, streams, graphs and memory."""
 
+import importlib
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 from lowbit import triton_kernels as tk
+from lowbit.conformance import assert_conforms
 from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import draw_case
 from lowbit.conformance.ops import attention
@@ -101,7 +105,14 @@ def test_a_replayed_decode_step_follows_last(normal, device):
 
 @pytest.mark.parametrize("op", [attention.ATTENTION, attention.ATTENTION_PARTIAL], ids=lambda op: op.name)
 @pytest.mark.parametrize(
-    "shape", [(1, 300, 900, 4, 2, 128, 128), (2, 200, 450, 3, 1, 256, 192), (9, 20, 700, 8, 8, 64, 128)], ids=str
+    "shape",
+    [
+        (1, 300, 900, 4, 2, 128, 128),
+        (2, 200, 450, 3, 1, 256, 192),
+        (9, 20, 700, 8, 8, 64, 128),
+        (5, 20, 600, 8, 8, 128, 128),
+    ],
+    ids=str,
 )
 def test_prefill_conforms_when_its_rings_go_round_several_times(monkeypatch, op, shape):
     """The suite's own shapes are sized for the interpreter, and give a program only a tile or two of keys."""
@@ -111,6 +122,13 @@ def test_prefill_conforms_when_its_rings_go_round_several_times(monkeypatch, op,
     outcomes = [outcome for case in cases for outcome in check(case, backends)]
     assert [outcome for outcome in outcomes if outcome.status != "passed"] == []
     assert sum(outcome.elements for outcome in outcomes) > 10**6
+
+
+@pytest.mark.parametrize("op", ["attention", "attention_partial"])
+def test_the_kernel_for_many_short_sequences_conforms_on_few(monkeypatch, op):
+    launcher = importlib.import_module("lowbit.triton_kernels.attention")
+    monkeypatch.setattr(launcher, "MANY_ROWS", 0)
+    assert_conforms(SimpleNamespace(**{op: getattr(launcher, op)}, DEVICE="cuda"), failures=None)
 
 
 def test_128k_keys_need_no_score_matrix(normal):

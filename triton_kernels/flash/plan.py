@@ -10,7 +10,8 @@ import triton.language as tl
 from lowbit.triton_kernels.launch import Card, next_power_of_2
 from lowbit.triton_kernels.tiles import TILES
 
-FEW_ROWS = 16
+FEW_ROWS = 16  # for each KV head
+MANY_ROWS = 4096  # in a whole call
 # ptxas 12.8 miscompiles a wgmma loop whose K tiles are 64 channels wide and whose V tiles are 32.
 LEAST_WIDTH = 64
 # The specialised kernel is written for two groups of four warps, with 64 rows each.

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
-from lowbit.triton_kernels.flash.plan import Tiles
+from lowbit.triton_kernels.flash.plan import MANY_ROWS, Tiles
 from lowbit.triton_kernels.intrinsics import INF, wait_for_previous_kernel
 from lowbit.triton_kernels.launch import Card, launch
 from lowbit.triton_kernels.merge_attention import share_of, store_results, weight_of
@@ -13,12 +13,18 @@ from lowbit.triton_kernels.merge_attention import share_of, store_results, weigh
 MOST_SPLITS = 64
 LEAST_KEYS_PER_SPLIT = 256
 MERGE_WIDTH = 64
+MOST_ROWS_MERGED_SINGLY = 256
 
 
-def count_splits(gpu: Card, tiles: Tiles, programs: int, kv_len: int) -> int:
+def room_for_splits(gpu: Card, tiles: Tiles, programs: int) -> int:
     """As many as fill the GPU once. A processor holds two portable programs with narrow heads, or one other."""
     room = gpu.processors * (2 if max(tiles.k_width, tiles.v_width) <= 128 and not tiles.specialised else 1)
-    return max(1, min(room // programs, kv_len // LEAST_KEYS_PER_SPLIT, MOST_SPLITS))
+    return min(room // programs, MOST_SPLITS)
+
+
+def count_splits(room: int, rows: int, kv_len: int) -> int:
+    """Many rows make a large scratch, so it takes more keys for a split to pay."""
+    return max(1, min(room, kv_len // (LEAST_KEYS_PER_SPLIT * (2 if rows >= MANY_ROWS else 1))))
 
 
 def new_scratch(like: torch.Tensor, slots: int, v_dim: int) -> torch.Tensor:
@@ -32,31 +38,39 @@ def scratch_fields(scratch: tl.tensor, slots: tl.tensor, V_DIM: tl.constexpr) ->
 
 
 def merge_splits(
-    device: torch.device, scratch: torch.Tensor, results: tuple[torch.Tensor, ...], rows: int, splits: int, v_dim: int
+    scratch: torch.Tensor, results: tuple[torch.Tensor, ...], rows: int, splits: int, room: int, v_dim: int
 ) -> None:
-    grid = rows, max(1, cdiv(v_dim, MERGE_WIDTH))
-    launch(_merge_splits, grid, device, scratch, results, splits, V_DIM=v_dim, SPLITS=MOST_SPLITS, WIDTH=MERGE_WIDTH)
+    """The less `room` for splits, the more rows a program takes. That does not change as the keys grow."""
+    most = MOST_SPLITS if rows <= MOST_ROWS_MERGED_SINGLY or room > 16 else 16 if room > 4 else 4
+    tile_rows = MOST_SPLITS // most
+    grid = cdiv(rows, tile_rows), max(1, cdiv(v_dim, MERGE_WIDTH))
+    launch(
+        _merge_splits, grid, scratch.device, scratch, results, rows, splits,
+        V_DIM=v_dim, ROWS=tile_rows, SPLITS=most, WIDTH=MERGE_WIDTH,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["rows", "splits"])
 def _merge_splits(
     scratch: tl.tensor,
     results: tl.tuple,
+    rows: tl.tensor,
     splits: tl.tensor,
     V_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    outs, max_logits, exp_sums = scratch_fields(scratch, tl.num_programs(0) * splits, V_DIM)
-    split, channel = tl.arange(0, SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    slot, live = tl.program_id(0) * splits + split, split < splits
+    outs, max_logits, exp_sums = scratch_fields(scratch, rows * splits, V_DIM)
+    row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    split = tl.arange(0, SPLITS)[:, None]
+    slot, live = row * splits + split, (split < splits) & (row < rows)
     wait_for_previous_kernel(PDL)
 
-    parts = tl.load(outs + slot[:, None] * V_DIM + channel, live[:, None] & (channel < V_DIM), 0.0)
-    top = tl.max(tl.load(max_logits + slot, live, -INF), 0, keep_dims=True)
+    parts = tl.load(outs + slot[:, :, None] * V_DIM + channel, live[:, :, None] & (channel < V_DIM), 0.0)
+    top = tl.max(tl.load(max_logits + slot, live, -INF), 0)
     weights = weight_of(max_logits + slot, exp_sums + slot, live, top)
-    total = tl.sum(weights, 0, keep_dims=True)
-    out = tl.sum(share_of(weights, total)[:, None] * parts, 0, keep_dims=True)
-    row = tl.program_id(0) + tl.arange(0, 1)
-    store_results(results, row, row < tl.num_programs(0), channel, out, top, total, V_DIM)
+    total = tl.sum(weights, 0)
+    out = tl.sum(share_of(weights, total)[:, :, None] * parts, 0)
+    store_results(results, row, row < rows, channel, out, top, total, V_DIM)
