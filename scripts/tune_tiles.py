@@ -82,9 +82,9 @@ def decode(dims: Sequence[int], *dtypes: torch.dtype) -> list[Attention]:
 
 
 SHORT, NARROW, WIDE = [(4096, 1024), (32000, 768)], [(4096, 4096), (4096, 14336)], [(14336, 4096), (28672, 8192)]
-SMALL = [(2048, 2048), (1024, 4096)]
 CUDA_CORES = {"rows": (2, 4, 8), "threads": (32, 64, 128)}
 FEW_ROWS = {"warps": (4, 8), "registers": (128, 168)}
+CLUSTERED = {"rows": (32, 64, 128), "registers": (128, 168)}
 STAGED = {"rows": (64, 128), "registers": (128, 168, 255)}
 DECODE = {"keys": (32, 64), "warps": (4, 8), "stages": (2, 3)}
 
@@ -97,9 +97,10 @@ TRIALS = {
     "cuda_cores, tokens 4, long k": Trial(linears("q4_k", NARROW, 4, FLOAT32), CUDA_CORES),
     "few_rows, columns 8, one wave": Trial(linears("q4_k q5_k", NARROW, 4), FEW_ROWS),
     "few_rows, columns 8": Trial(linears("q4_k q5_k", WIDE, 4), FEW_ROWS),
-    "few_rows, columns 8, staged": Trial(linears("q3_k", NARROW + WIDE, 1) + linears("q6_k", WIDE, 2), FEW_ROWS),
-    "few_rows, columns 16, staged": Trial(linears("q4_0 q6_k", SMALL, 4), FEW_ROWS),
-    **{f"staged, tokens {m}": Trial(linears("q5_k nf4", NARROW + WIDE, m), STAGED) for m in (16, 32, 64, 128)},
+    "few_rows, columns 8, staged, one wave": Trial(linears("q3_k", [(4096, 8192), (4096, 14336)], 1), FEW_ROWS),
+    "few_rows, columns 8, staged": Trial(linears("q3_k", WIDE, 1), FEW_ROWS),
+    **{f"clustered, tokens {m}": Trial(linears("q5_k nf4", NARROW + WIDE, m), CLUSTERED) for m in (8, 16)},
+    **{f"staged, tokens {m}": Trial(linears("q5_k nf4", NARROW + WIDE, m), STAGED) for m in (32, 64, 128)},
     "specialised, width 128": Trial(prefill(128), {"keys": (64, 128)}),
     "specialised, width 256": Trial(prefill(256), {"keys": (32, 64)}),
     # On Hopper these two serve only narrow heads, and those that TMA cannot read.

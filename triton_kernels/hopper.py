@@ -14,10 +14,10 @@ _SWIZZLED_ROWS = tl.constexpr(1 << 62 | 1024 // 16 << 32 | 1 << 16)
 
 @triton.jit
 def own_shared_memory(BYTES: tl.constexpr) -> tl.tensor:
-    """The address of the bytes that `launch` added for `extra_shared=BYTES`. They follow those that Triton uses.
-
-    Triton declares `global_smem` only in a kernel where it uses some.
-    """
+    """The address of the bytes that `launch` added for `extra_shared=BYTES`. They follow those that Triton uses."""
+    # Triton declares `global_smem` only in a kernel where it uses some, as for this sum, which ptxas then removes.
+    if tl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", [], tl.int32, is_pure=True, pack=1) != 0:
+        tl.inline_asm_elementwise("", "=r,r", [tl.sum(tl.arange(0, 512))], tl.int32, is_pure=False, pack=1)
     return tl.inline_asm_elementwise(
         f"{{.reg .b32 size; mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size;"
         f"sub.u32 $0, $0, {BYTES};}}",
@@ -32,6 +32,16 @@ def start_copy(target: tl.tensor, source: tl.tensor, wanted: tl.tensor, BYTES: t
     tl.inline_asm_elementwise(
         f"{{.reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.{CACHE}.shared.global.L2::256B [$1], [$2], {BYTES};}}",
         "=r,r,l,r", [target, source, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def start_copy_or_zeros(target: tl.tensor, source: tl.tensor, wanted: tl.tensor, blank: tl.tensor) -> None:
+    """As `start_copy` of 16 bytes, but where `blank` they are zeros."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p, q; setp.ne.b32 p, $3, 0; setp.ne.b32 q, $4, 0;"
+        "@p cp.async.cg.shared.global [$1], [$2], 16, q;}",
+        "=r,r,l,r,r", [target, source, wanted.to(tl.int32), blank.to(tl.int32)], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 
 
@@ -55,6 +65,15 @@ def wait_for_copies(address: tl.tensor, anchor: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(
         "cp.async.wait_group 1; bar.warp.sync -1; mov.b32 $0, $1;",
         "=r,r,r", [address, anchor], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def wait_for_team(address: tl.tensor, anchor: tl.tensor, team: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """As `wait_for_copies`, for those of all THREADS threads of a `team`."""
+    return tl.inline_asm_elementwise(
+        f"cp.async.wait_group 1; bar.sync $3, {THREADS}; mov.b32 $0, $1;",
+        "=r,r,r,r", [address, anchor, team + 1], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 
 
@@ -140,18 +159,13 @@ def wait_for_products(total: tl.tuple, PENDING: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def small_product(total: tl.tuple, a: tl.tuple, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """As `start_product` and its wait, for 16 rows of b. It uses `mma`, so no warp waits for another."""
-    lane = tl.arange(0, a[0].shape[0])[:, None, None] % 32
-    row, piece = lane // 16 * 8 + lane % 8, lane // 8 % 2
+def small_product(total: tl.tuple, a: tl.tuple, b: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    """`total + a · bᵀ` by `mma`, for eight rows of b. `a` is as in `start_product`, and `b` eight pairs of one row."""
     for STEP in tl.static_range(0, 8, 2):
         total = tl.inline_asm_elementwise(
-            "{.reg .b32 b<4>; ldmatrix.sync.aligned.m8n8.x4.shared.b16 {b0, b1, b2, b3}, [$20];"
-            f"{_mma(DTYPE)} {{$0, $1, $2, $3}}, {{$16, $17, $18, $19}}, {{b0, b1}}, {{$0, $1, $2, $3}};"
-            f"{_mma(DTYPE)} {{$4, $5, $6, $7}}, {{$16, $17, $18, $19}}, {{b2, b3}}, {{$4, $5, $6, $7}};}}",
-            _in_place(8, 5 * ",r"),
-            total + (a[STEP], a[8 + STEP], a[STEP + 1], a[9 + STEP], b + (row * 8 + (piece + STEP ^ row % 8)) * 16),
-            _floats(8), is_pure=False, pack=1,
+            f"{_mma(DTYPE)} {{$0, $1, $2, $3}}, {{$8, $9, $10, $11}}, {{$12, $13}}, {{$0, $1, $2, $3}};",
+            _in_place(4, 6 * ",r"), total + (a[STEP], a[8 + STEP], a[STEP + 1], a[9 + STEP], b[STEP], b[STEP + 1]),
+            _floats(4), is_pure=False, pack=1,
         )  # fmt: skip
     return total
 

@@ -5,7 +5,7 @@ import copy
 import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton
@@ -19,6 +19,7 @@ from lowbit.triton_kernels.interpreter import LANGUAGE_LOCK, interpret
 __all__ = ["launch"]
 
 DEVICE_KINDS = ("cuda", "cpu")
+OWN_OPTIONS: tuple[str, ...] = ("extra_shared", "cluster")
 REGISTERS_PER_PROCESSOR = 65536
 
 
@@ -47,8 +48,12 @@ class Compiled(NamedTuple):
         self.run(*grid, stream, self.function, self.metadata, None, None, None, *values, *self.constants)
 
 
+class Startable(Protocol):
+    def start(self, grid: tuple[int, ...], stream: int, values: Sequence[Any]) -> None: ...
+
+
 class Launch(NamedTuple):
-    kernel: Compiled
+    kernel: Startable
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
 
@@ -63,7 +68,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
 
     `arguments` are the run-time parameters: tensors, numbers, None, tensor descriptors, and tuples of the first three.
     `constants` are the `tl.constexpr` parameters, which come last in the kernel, and options such as `num_warps`.
-    The option `extra_shared` adds bytes of shared memory for the kernel's own use.
+    The option `extra_shared` adds bytes of shared memory for the kernel's own use. With `cluster`, each place on
+    the first axis of the grid stands for that many programs, which Hopper runs together.
 
     A kernel with a constant named `PDL` gets it from here. Where it is true the kernel may start before the one ahead
     of it has finished, so it must call `wait_for_previous_kernel` before it touches what that one may.
@@ -88,6 +94,14 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments:
     compiled.start(grid, torch._C._cuda_getCurrentRawStream(index), values)
     if (launches := _recorded.get()) is not None:
         launches.append(Launch(compiled, grid, arguments))
+
+
+def start(work: Startable, grid: tuple[int, ...], index: int, arguments: tuple[Any, ...]) -> None:
+    """As `launch`, for work on a GPU that is not a Triton kernel."""
+    with torch.cuda.device(index):
+        work.start(grid, torch._C._cuda_getCurrentRawStream(index), _lower(arguments, []))
+    if (launches := _recorded.get()) is not None:
+        launches.append(Launch(work, grid, arguments))
 
 
 @contextlib.contextmanager
@@ -157,9 +171,9 @@ def _lower(arguments: tuple[Any, ...], key: list[Any]) -> list[Any]:
 
 
 def _compile(kernel: Any, gpu: Card, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Compiled:
-    constants, extra_shared = _for_triton(kernel, constants, gpu.capability >= 90)
+    constants, own = _for_triton(kernel, constants, gpu.capability >= 90)
     with LANGUAGE_LOCK:
-        compiled = _with_shared(kernel.run(*arguments, grid=None, warmup=True, **constants), extra_shared)
+        compiled = _with_own_options(kernel.run(*arguments, grid=None, warmup=True, **constants), **own)
     run = compiled.run  # this also loads the module, which sets `function`
     values = tuple(constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :])
     return Compiled(run, compiled.function, compiled.packed_metadata, values)
@@ -170,36 +184,37 @@ def _launch_without_gpu(
 ) -> None:
     dry_run = _dry_run.get()
     if dry_run is None:
-        interpret(kernel, grid, arguments, _for_triton(kernel, constants, False)[0])
+        constants, own = _for_triton(kernel, constants, False)
+        interpret(kernel, (grid[0] * own.get("cluster", 1), *grid[1:]), arguments, constants)
         return
     gpu, kernels = dry_run
     target = GPUTarget("cuda", gpu.capability, 32)
     backend = make_backend(target)
-    constants, extra_shared = _for_triton(kernel, constants, gpu.capability >= 90)
+    constants, own = _for_triton(kernel, constants, gpu.capability >= 90)
     constants |= {"debug": False, "instrumentation_mode": ""}
     with LANGUAGE_LOCK:
         bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
         options, *specialisation = kernel._pack_args(backend, constants, *bound)
         source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *specialisation)
         compiled = triton.compile(source, target=target, options=options.__dict__)
-    kernels.append(_with_shared(compiled, extra_shared))
+    kernels.append(_with_own_options(compiled, **own))
 
 
-def _with_shared(compiled: Any, extra: int) -> Any:
-    """A copy that asks for `extra` more bytes of shared memory, which start on a multiple of 1024."""
-    if not extra:
+def _with_own_options(compiled: Any, extra_shared: int = 0, cluster: int = 1) -> Any:
+    """A copy that is launched with them. The extra shared memory starts on a multiple of 1024."""
+    if not extra_shared and cluster == 1:
         return compiled
-    larger, own = copy.copy(compiled), compiled.metadata.shared
-    larger.metadata = compiled.metadata._replace(shared=own + -own % 1024 + extra)
-    larger.packed_metadata = make_backend(larger.metadata.target).pack_metadata(larger.metadata)
-    return larger
+    changed, shared = copy.copy(compiled), compiled.metadata.shared
+    changed.metadata = compiled.metadata._replace(shared=shared + -shared % 1024 + extra_shared, num_ctas=cluster)
+    changed.packed_metadata = make_backend(changed.metadata.target).pack_metadata(changed.metadata)
+    return changed
 
 
-def _for_triton(kernel: Any, constants: dict[str, Any], pdl: bool) -> tuple[dict[str, Any], int]:
-    """The constants as Triton takes them, and apart from them `extra_shared`, which it does not know."""
+def _for_triton(kernel: Any, constants: dict[str, Any], pdl: bool) -> tuple[dict[str, Any], dict[str, int]]:
+    """The constants as Triton takes them, and apart from them the options that it does not know."""
     known = constants | ({"PDL": pdl, "launch_pdl": pdl} if "PDL" in kernel.arg_names else {})
-    extra_shared = known.pop("extra_shared", 0)
-    return known, extra_shared
+    own = {name: known.pop(name) for name in OWN_OPTIONS if name in known and name not in kernel.arg_names}
+    return known, own
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from lowbit.torch_matrices import as_matrix, copy_back
 from lowbit.triton_kernels.formats.staging import can_stage
 from lowbit.triton_kernels.launch import DEVICE_KINDS
 from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tensor_cores
-from lowbit.triton_kernels.matmul.operands import output
+from lowbit.triton_kernels.matmul.operands import SMALLEST_LAYER, output
 
 MOST_TILED_ROWS, MOST_FLOAT32_ROWS = 128, 64
 
@@ -53,6 +53,7 @@ def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y:
 
 def _most_16_bit_rows(w: QuantizedTensor) -> int:
     """Past these it is quicker to decode the weights once than again for each tile of rows."""
-    if not can_stage(w) or w.format == "int8":
+    weights = w.shape[0] * w.shape[1]
+    if not can_stage(w) or w.format == "int8" or SMALLEST_LAYER <= weights < 2**23:
         return MOST_TILED_ROWS
-    return 512 if w.format in ("q4_k", "q5_k") and w.shape[0] * w.shape[1] >= 2**23 else 256
+    return 512 if w.format in ("q4_k", "q5_k") and weights >= 2**24 else 256

@@ -35,10 +35,11 @@ def repeatable(op: Op) -> Op:
     @functools.wraps(op)
     def call(*arguments: Any, **named: Any) -> Any:
         addresses: list[int] = []
-        signature = _signature((*arguments, *named.values()), addresses) if named.get("out") is None else None
+        values = (*arguments, *named.values()) if named else arguments
+        signature = _signature(values, addresses) if named.get("out") is None else None
         if signature is None:
             return op(*arguments, **named)
-        key = (*signature, *named)
+        key = (*signature, *named) if named else tuple(signature)
         found = known.get(key)
         if type(found) is _Recording and found.device == torch._C._cuda_getDevice():
             return found.repeat(addresses)
@@ -70,13 +71,14 @@ def _signature(values: Any, addresses: list[int]) -> list[Any] | None:
             parts += value.shape, value.stride(), value.dtype, value.get_device(), address & 15
         elif kind in _PLAIN:
             parts += kind, value
-        elif kind is QuantizedTensor:
-            parts += value.format, value.shape, value.block_size, value.nested_block_size, *value.arrays
+        elif kind is QuantizedTensor and type(data := value.arrays["data"]) in _TENSORS and data.is_cuda:
+            # No launch depends on the size of another array.
+            parts += value.format, value.shape, value.block_size, value.nested_block_size, data.nbytes, *value.arrays
             for array in value.arrays.values():
-                if not (type(array) in _TENSORS and array.is_cuda and array.is_contiguous()):
+                if not (type(array) in _TENSORS and array.is_contiguous()):
                     return None
                 addresses.append(address := array.data_ptr())
-                parts += array.nbytes, array.dtype, array.get_device(), address & 15
+                parts += array.dtype, array.get_device(), address & 15
         else:
             return None
     return parts
@@ -139,7 +141,8 @@ class _Recording:
         # From torch's allocator, but without the cost of a tensor.
         scratch = self.scratch_bytes and torch._C._cuda_cudaCachingAllocator_raw_alloc(self.scratch_bytes, stream)
         try:
-            slots += map(scratch.__add__, self.scratch_offsets)
+            if self.scratch_offsets:
+                slots += map(scratch.__add__, self.scratch_offsets)
             slots += self.other_slots
             for slot, build in self.tuples:
                 slots[slot] = build(slots)
@@ -153,13 +156,15 @@ class _Recording:
     def _slot(self, value: Any) -> int:
         if isinstance(value, torch.Tensor) and value.data_ptr() in self.address_slots:
             return self.address_slots[value.data_ptr()]
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and _PLAIN.issuperset(map(type, value)):
+            value = tuple(value)
+        elif isinstance(value, tuple):
             items, slot = [self._slot(item) for item in value], self._slot(None)
             # itemgetter is quick, but makes no tuple shorter than two.
             build = operator.itemgetter(*items) if len(items) > 1 else lambda slots: tuple(slots[i] for i in items)
             self.tuples.append((slot, build))
             return slot
-        if type(value) not in _PLAIN:
+        elif type(value) not in _PLAIN:
             raise _Untraceable
         self.other_slots.append(value)
         return len(self.address_slots) + len(self.other_slots) - 1

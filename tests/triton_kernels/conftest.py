@@ -1,9 +1,10 @@
-"""`triton_kernels/hopper.py` in NumPy, so that the interpreter can run the kernels that stage their weights.
+"""`hopper.py` and `cluster.py` in NumPy, so that the interpreter can run the kernels that stage their weights.
 
 Whatever is asynchronous happens as late as the kernel's waits allow, and a buffer holds NaN while it is being filled.
 """
 
 import ctypes
+import itertools
 from collections import deque
 
 import numpy as np
@@ -12,7 +13,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from lowbit.arrays import BFLOAT16
-from lowbit.triton_kernels import hopper, interpreter
+from lowbit.triton_kernels import cluster, hopper, interpreter
 from lowbit.triton_kernels.formats import registers, staging
 
 BASE = 2048
@@ -23,7 +24,8 @@ def hopper_model(monkeypatch):
     model, as_python = Model(), interpreter._as_python
     monkeypatch.setattr(staging, "is_hopper", lambda _: True)
     names = [name for name in vars(Model) if not name.startswith("_")]
-    twins = {getattr(registers if name == "shared_load" else hopper, name).fn: getattr(model, name) for name in names}
+    functions = vars(registers) | vars(hopper) | vars(cluster)
+    twins = {functions[name].fn: getattr(model, name) for name in names}
 
     def lookup(function):
         return (lambda *values: twins[function](*map(_array, values))) if function in twins else as_python(function)
@@ -32,14 +34,22 @@ def hopper_model(monkeypatch):
 
 
 class Model:
+    def __init__(self):
+        self.sums = {}
+
     def own_shared_memory(self, size):
         self.memory, self.gates = np.full(BASE + size, 255, np.uint8), {}
         self.copies, self.groups, self.products = [], deque(), deque()
         return _tensor(np.array([BASE]), tl.int32, ())
 
-    def start_copy(self, target, source, wanted, size):
-        target, source, wanted = (array.ravel() for array in np.broadcast_arrays(target, source, wanted))
-        self.copies += [self._start(target[i], source[i], size) for i in np.flatnonzero(wanted)]
+    def start_copy(self, target, source, wanted, size, blank=False):
+        target, source, wanted, blank = (array.ravel() for array in np.broadcast_arrays(target, source, wanted, blank))
+        for i in np.flatnonzero(wanted):
+            place, data = self._start(target[i], source[i], size)
+            self.copies.append((place, 0 if blank[i] else data))
+
+    def start_copy_or_zeros(self, target, source, wanted, blank):
+        self.start_copy(target, source, wanted, 16, blank)
 
     def end_copy_group(self):
         self.groups.append(self.copies)
@@ -50,6 +60,10 @@ class Model:
             for place, data in self.groups.popleft():
                 self.memory[place] = data
         return _tensor(np.broadcast_to(address, anchor.shape), tl.int32)
+
+    def wait_for_team(self, address, anchor, team, threads):
+        assert (team.ravel() == np.arange(team.size) // threads).all()
+        return self.wait_for_copies(address, anchor)
 
     def sync_warp(self):
         pass
@@ -77,9 +91,7 @@ class Model:
     def start_product(self, total, a, b, dtype):
         if not self.products:
             self.total = np.stack(total).astype(np.float64)
-        # (row, pair, quad, lane, 2) becomes (quad, row) by (pair, lane, 2).
-        a = np.array(a).view(_numpy_type(dtype)).reshape(2, 8, -1, 4, 2)
-        self.products.append((a.transpose(2, 0, 1, 3, 4).reshape(-1, 2, 64), b.item()))
+        self.products.append((_quads_rows(a, dtype), b.item()))
         return tuple(_tensor(np.full(register.shape, np.nan), tl.float32) for register in total)
 
     def wait_for_products(self, total, pending):
@@ -88,7 +100,27 @@ class Model:
         return tuple(_tensor(register, tl.float32) for register in (total if pending else self.total))
 
     def small_product(self, total, a, b, dtype):
-        return self.wait_for_products(self.start_product(total, a, b, dtype), 0)
+        a, b = _quads_rows(a, dtype).reshape(-1, 16, 64), _quads_rows(b, dtype).reshape(-1, 8, 64)
+        product = a.astype(np.float64) @ b.astype(np.float64).mT
+        # (quad, row, lane, token) becomes (row, token) by (quad, lane).
+        product = product.reshape(-1, 2, 4, 2).transpose(1, 3, 0, 2).reshape(4, -1, 1, 1)
+        return tuple(_tensor(register, tl.float32) for register in np.stack(total) + product)
+
+    def add_over_cluster(self, total, address, parts, wanted, teams, stride):
+        """Programs run in turn, so only the last of a cluster can have the sum."""
+        program, parts = tl.program_id(0).handle.data.item(), np.asarray(parts).item()
+        words = address.reshape(-1, 1) // 4 + np.arange(len(total)) // 4 * 128 + np.arange(len(total)) % 4
+        floats, first = self.memory.view(np.float32), program - program % parts
+        floats[words] = np.stack(total, -1).reshape(words.shape)
+        self.sums[program], sums = floats, np.zeros(words.shape, np.float32)
+        if len(readers := np.flatnonzero(wanted)):
+            for other, team in itertools.product(range(first, first + parts), range(teams)):
+                assert other <= program
+                sums[readers] += self.sums[other][words[readers] + team * stride // 4]
+        return tuple(_tensor(register.reshape(address.shape), tl.float32) for register in sums.T)
+
+    def leave_cluster(self):
+        pass
 
     def _start(self, target, source, size):
         assert target % min(size, 16) == source % min(size, 16) == 0
@@ -106,6 +138,12 @@ class Model:
         product = a.astype(np.float64) @ b.astype(np.float64).T
         # (quad, row, eight tokens, lane, token) becomes (eight tokens, row, token) by (quad, lane).
         self.total += product.reshape(len(a), 2, -1, 4, 2).transpose(2, 1, 4, 0, 3).reshape(self.total.shape)
+
+
+def _quads_rows(registers, dtype):
+    """(row, pair, quad, lane, 2) as (quad, row) by (pair, lane, 2)."""
+    halves = np.array(registers).view(_numpy_type(dtype)).reshape(len(registers) // 8, 8, -1, 4, 2)
+    return halves.transpose(2, 0, 1, 3, 4).reshape(-1, len(halves), 64)
 
 
 def _numpy_type(dtype):

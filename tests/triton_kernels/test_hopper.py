@@ -1,5 +1,6 @@
 """The kernels that stage their weights, on a model of Hopper's instructions and compiled for it."""
 
+import itertools
 import re
 
 import pytest
@@ -9,8 +10,9 @@ from lowbit import FORMATS
 from lowbit import triton_kernels as tk
 from lowbit.bench.weights import random_weights
 from lowbit.conformance.packed import whole_blocks
+from lowbit.triton_kernels import cluster
 from lowbit.triton_kernels.launch import H100, compile_only
-from lowbit.triton_kernels.matmul import few_rows, staged
+from lowbit.triton_kernels.matmul import clustered, few_rows, staged
 
 
 def picked_columns(m, k, dtype):
@@ -19,10 +21,11 @@ def picked_columns(m, k, dtype):
     return torch.eye(k, dtype=dtype)[columns], columns
 
 
+@pytest.mark.parametrize("m", [16, 17], ids=["clustered", "staged"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(hopper_model, format):
+def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(hopper_model, format, m):
     w = random_weights(format, (19, whole_blocks(format, 288)), "cpu")
-    x, columns = picked_columns(16, w.shape[1], torch.bfloat16)
+    x, columns = picked_columns(m, w.shape[1], torch.bfloat16)
     assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.bfloat16).T[columns])
 
 
@@ -41,7 +44,37 @@ def test_the_rings_are_reused_and_the_parts_are_added(hopper_model, monkeypatch,
     assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
 
 
-@pytest.mark.parametrize(("format", "m", "k"), [("q3_k", 1, 2304), ("q4_0", 3, 1056)])
+@pytest.mark.parametrize(
+    ("format", "m", "k", "split"),
+    [("q5_k", 16, 1024, (1, 1)), ("q6_k", 5, 1280, (1, 3)), ("nf4", 11, 1824, (2, 2)), ("q4_0", 2, 1056, (4, 2))],
+)
+def test_teams_and_clusters_share_out_k_however_it_divides(hopper_model, monkeypatch, format, m, k, split):
+    monkeypatch.setattr(clustered, "_split", lambda *_: split)
+    w, x = random_weights(format, (70, k), "cpu"), torch.randn(m, k).half()
+    expected = x.float() @ tk.dequantize(w, torch.float16).float().T
+    torch.testing.assert_close(tk.linear(x, w).float(), expected, rtol=0, atol=2**-10 * expected.abs().max())
+
+
+@pytest.mark.parametrize("resident_teams", [1, 3, 4])
+def test_no_team_or_program_of_a_cluster_is_left_without_a_span(resident_teams):
+    for tiles, spans in itertools.product((1, 9, 33, 64, 500), range(1, 60)):
+        teams, parts = clustered._split(tiles, spans, 4, resident_teams, H100.processors)
+        assert teams <= resident_teams
+        assert 1 <= teams * parts <= min(spans, cluster.MOST_SUMS)
+
+
+@pytest.mark.parametrize("format", ["q5_k", "nf4"])
+def test_a_clustered_kernel_loads_nothing_before_the_kernel_ahead_is_done(format):
+    w, experts = random_weights(format, (2, 64, 512), "cpu"), torch.zeros(9, 2, dtype=torch.int32)
+    with compile_only(H100) as kernels:
+        tk.expert_linear(torch.empty(9, 512, dtype=torch.bfloat16), w, experts)
+    before, after = kernels[-1].asm["sass"].split("ACQBULK")
+    assert "LDG" not in before
+    assert "LDG" in after
+    assert "MEMBAR.ALL.GPU" not in after
+
+
+@pytest.mark.parametrize(("format", "m", "k"), [("q3_k", 1, 2304), ("q4_0", 2, 1056)])
 def test_few_rows_are_staged_too(hopper_model, monkeypatch, format, m, k):
     monkeypatch.setattr(few_rows, "suits", lambda *_: True)
     w, x = random_weights(format, (17, k), "cpu"), torch.randn(m, k).half()

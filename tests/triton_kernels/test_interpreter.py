@@ -54,3 +54,14 @@ def test_triton_is_left_as_it_was_even_after_an_error():
         triton.knobs.compilation.always_compile = True  # a hit in the disk cache would prove nothing
         launch(square, (1,), CPU, x, x, 0, COUNT=16)
     assert "sm_80" in compiled[0].asm["ptx"]
+
+
+@triton.jit
+def write_constant(out, cluster: tl.constexpr):
+    tl.store(out + tl.program_id(0), cluster)
+
+
+def test_a_kernel_may_name_a_constant_like_an_option_of_launch(device):
+    out = torch.zeros(3, dtype=torch.int32, device=device)
+    launch(write_constant, (1,), out.device, out, cluster=3)
+    assert out.tolist() == [3, 0, 0]

@@ -64,6 +64,23 @@ def test_several_slabs_give_the_same_as_one(monkeypatch, device, format, k):
     assert torch.equal(tk.linear(x, w, bias), tk.dequantize(w).T.repeat(6, 1)[:130] + bias)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda a: a.T.contiguous().T,
+        lambda a: torch.nn.functional.pad(a, (1, 2))[:, 1:-2],
+        lambda a: a.repeat_interleave(2, 1)[:, ::2],
+    ],
+    ids=["transposed", "within wider rows", "every other column"],
+)
+def test_slabs_take_any_layout_and_ignore_what_out_held(monkeypatch, device, layout):
+    w, x = random_weights("q5_k", (300, 256), device), torch.eye(256, device=device)[:130]
+    out, expected = layout(torch.full((130, 300), torch.nan, device=device)), tk.dequantize(w).T[:130]
+    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 128 * 256)
+    assert torch.equal(tk.linear(layout(x), w, out=out), expected)
+    assert torch.equal(tk.linear(x[7].expand(130, -1), w, out=out), expected[7].expand(130, -1))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_16_bit_bias_is_never_left_to_cublas(monkeypatch, dtype):
     """The CPU's stand-in for cuBLAS rounds once, so only the choice of kernel can show this without a GPU."""

@@ -12,7 +12,7 @@ from lowbit.bench.timing import require_close
 from lowbit.bench.weights import random_weights
 from lowbit.conformance import assert_conforms
 from lowbit.triton_kernels.formats import staging
-from lowbit.triton_kernels.matmul import few_rows
+from lowbit.triton_kernels.matmul import clustered, cuda_cores, few_rows, slabs
 
 pytestmark = pytest.mark.gpu
 every_regime = pytest.mark.parametrize("m", [1, 3, 16, 64, 130, 520])
@@ -52,25 +52,35 @@ def test_a_last_expert_past_2_to_the_31_bytes_and_65536_slots(tokens):
 
 
 @pytest.mark.parametrize("format", ["q3_k", "q4_k", "q5_k"])
-@pytest.mark.parametrize("shape", [(576, 1536), (4099, 4096)], ids=str)
+@pytest.mark.parametrize("shape", [(576, 1536), (4099, 4096), (4099, 6144)], ids=str)
 def test_the_kernels_that_only_the_size_of_a_layer_chooses(format, shape):
     w = random_weights(format, shape)
-    for m in (1, 3, 64, 100, 256):
+    for m in (1, 3, 7, 16, 64, 100, 256):
         x = activations(m, shape[1])
         require_close(f"linear, {m} rows", tk.linear(x, w), x.float() @ tk.dequantize(w).T, 0.03)
 
 
-@pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_k", "q5_k", "q6_k"])
-def test_the_kernels_for_large_matrices_conform_on_small_ones(monkeypatch, format):
-    monkeypatch.setattr(few_rows, "LARGE", 0)
+@pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_k", "q5_k", "q6_k", "nf4"])
+def test_the_kernels_for_layers_conform_on_small_matrices(monkeypatch, format):
+    monkeypatch.setattr(few_rows, "ON_HOPPER", {name: (0, 0, row[-1]) for name, row in few_rows.ON_HOPPER.items()})
+    monkeypatch.setattr(cuda_cores, "SMALLEST_LAYER", 0)
     kernels = SimpleNamespace(linear=inspect.unwrap(tk.linear), DEVICE="cuda")
     assert_conforms(kernels, format=format, cases=30, failures=None)
 
 
-@pytest.mark.parametrize("format", ["q5_k", "nf4"])
-@pytest.mark.parametrize("m", [1, 4])
-def test_a_layer_that_starts_early_waits_for_the_one_before(format, m):
-    w, x = random_weights(format, (4096, 4096)), activations(m, 4096)
+@pytest.mark.parametrize("format", ["q4_0", "q5_k", "q6_k", "nf4"])
+@pytest.mark.parametrize("teams", [2, 4])
+def test_the_teams_that_long_rows_get_conform_on_short_ones(monkeypatch, format, teams):
+    monkeypatch.setattr(clustered, "_split", lambda tiles, spans, *_: (teams, 2 if spans > teams else 1))
+    ops = {name: inspect.unwrap(getattr(tk, name)) for name in ("linear", "expert_linear")}
+    assert_conforms(SimpleNamespace(**ops, DEVICE="cuda"), format=format, cases=30, failures=None)
+
+
+@pytest.mark.parametrize("format", ["q3_k", "q5_k", "nf4"])
+@pytest.mark.parametrize("m", [1, 4, 16, 32])
+@pytest.mark.parametrize("size", [1024, 5120])
+def test_a_layer_that_starts_early_waits_for_the_one_before(format, m, size):
+    w, x = random_weights(format, (size, size)), activations(m, size)
 
     def layers(between):
         y = x
@@ -85,6 +95,24 @@ def test_a_layer_that_starts_early_waits_for_the_one_before(format, m):
     graph.replay()
     assert expected.isfinite().all()
     assert torch.equal(y, expected)
+
+
+def test_a_call_to_cublas_is_repeated_on_new_inputs_without_being_chosen_again(monkeypatch):
+    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 2**17)
+    for call in range(4):
+        w, x = random_weights("q5_k", (700, 512)), activations(601, 512)
+        if call == 2:
+            monkeypatch.delattr(slabs, "multiply")
+        require_close("slabs", tk.linear(x, w), x.float() @ tk.dequantize(w).T, 0.05)
+
+
+def test_torch_keeps_its_own_precision_after_a_call_to_cublas(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    w, x = random_weights("q5_k", (512, 512)), activations(512, 512).float() * 1.001
+    rough, exact = x @ tk.dequantize(w).T, x.double() @ tk.dequantize(w).double().T
+    require_close("slabs", tk.linear(x, w), exact, 2e-5)
+    assert torch.equal(x @ tk.dequantize(w).T, rough)
+    assert (rough - exact).abs().max() > 2e-4 * exact.std()
 
 
 def test_70000_rows():

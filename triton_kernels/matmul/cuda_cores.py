@@ -16,6 +16,7 @@ from lowbit.triton_kernels.matmul.operands import (
     NO_ROUTING,
     SHRINK,
     SHRUNK_TOP,
+    SMALLEST_LAYER,
     Output,
     Routing,
     aligned_rows,
@@ -37,10 +38,13 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, rout
     wide_codes = tokens == 1 and k > 1024 and w.format == "q8_0"
     tile = TILES[f"cuda_cores, tokens {tokens}, {'long' if k > 1024 else 'short'} k" + ", q8_0" * wide_codes]
     rows, threads, token_tiles = tile["rows"], tile["threads"], tile_count(m, tokens, routing)
+    # Overlapping pays while the start is most of the time. A larger matrix can lose 9% by it.
+    overlap = routing.experts is None and SMALLEST_LAYER <= n * k < 2**21
     launch(
         _multiply, (cdiv(n, rows) * token_tiles,), x.device,
         x, packed(w, k), out, routing, x.stride(0), m, n, token_tiles,
-        F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=rows, THREADS=threads, num_warps=threads // 32,
+        F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=rows, THREADS=threads, OVERLAP=overlap,
+        num_warps=threads // 32,
     )  # fmt: skip
 
 
@@ -58,23 +62,25 @@ def _multiply(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes ROWS rows of w. Its threads share out k, eight to a span, and each decodes two runs of 16."""
     PER_LOAD: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
-    first_row, position = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
-    if PDL and routing.experts is None:  # the kernel ahead may still be choosing the experts
-        prefetch_rows(w, first_row, n, F, ROWS, THREADS // 8, THREADS)
+    if PDL and OVERLAP:
+        prefetch_rows(w, tl.program_id(0) // token_tiles * ROWS, 0, n, F, ROWS, THREADS // 8, THREADS)
     wait_for_previous_kernel(PDL)
+    first_row, position = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
     matrix, k = matrix_for(position, m, n, w.k, routing)
     thread = tl.arange(0, THREADS)[:, None, None]
     row = matrix + tl.minimum(first_row + tl.arange(0, ROWS)[None, :, None], n - 1) + tl.zeros_like(thread)
     x += row_of_x(token_at(position + tl.arange(0, TOKENS)[None, :, None], m, routing), routing) * x_stride
     column = paired_column(thread % 8, F.partner)
 
-    total, spans = tl.zeros((THREADS, ROWS, TOKENS), tl.float32), tl.cdiv(k, SPAN)
-    for first_span in range(0, spans, THREADS // 8):
-        let_next_kernel_start(first_span + THREADS // 8 >= spans, PDL)
+    total = tl.zeros((THREADS, ROWS, TOKENS), tl.float32)
+    for first_span in range(0, tl.cdiv(k, SPAN), THREADS // 8):
+        if OVERLAP:
+            let_next_kernel_start((first_span + THREADS // 8) * SPAN >= k, PDL)
         span = first_span + thread // 8
         for STEP in tl.static_range(0, 2 * F.partner, F.partner):
             run = F.read(w, Place(row, span, column, STEP, 16), F)

@@ -27,26 +27,25 @@ from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
 from lowbit.triton_kernels.formats.staging import Staged, can_stage, copy_span, source_of
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.launch import card, launch
-from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
+from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, SMALLEST_LAYER, Output, aligned_rows, store
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
 from lowbit.triton_kernels.tiles import TILES
 
 MOST_TOKENS_WITH_LONG_RUNS = 4
-LARGE = 2**24  # weights. From here on a kernel's loop counts for more than its start.
+# On Hopper, by format: the fewest weights at which this kernel is the quickest for any rows and for 2 to 4, and its
+# most rows. The many fields of these formats hold up the other kernels, but this one is slower to start.
+ON_HOPPER = {"q3_k": (3 * 2**23, 3 * 2**23, 2), "q4_k": (2**24, 2**22, 8), "q5_k": (2**24, 2**22, 4)}
 
 
 def suits(w: QuantizedTensor, m: int) -> bool:
     """Whether this is the quickest kernel."""
-    F, on_hopper = decoder(w.format, 0, 256), can_stage(w)
-    large = on_hopper and w.shape[0] * w.shape[1] >= LARGE
-    if m == 1:
-        return large and w.format in ("q3_k", "q4_k", "q5_k")  # their many fields hold up the CUDA cores
-    if not F.small_codes.value:
-        return False
-    if F.alignment.value == 16:
-        return m <= (8 if on_hopper else 16)
-    # Short runs of the other formats take too many loads.
-    return m <= (2 if large else MOST_TOKENS_WITH_LONG_RUNS)
+    F, weights = decoder(w.format, 0, 256), w.shape[0] * w.shape[1]
+    if not can_stage(w):
+        # Short runs of blocks that are not aligned take too many loads.
+        return F.small_codes.value and 1 < m <= (16 if F.alignment.value == 16 else MOST_TOKENS_WITH_LONG_RUNS)
+    large, medium, most = ON_HOPPER.get(w.format, (0, 0, 0))
+    least = medium if 1 < m <= MOST_TOKENS_WITH_LONG_RUNS else large
+    return m <= most and (weights >= least or (m > 1 and weights < SMALLEST_LAYER))
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
@@ -60,7 +59,7 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
     # More warps can pay while all programs still fit on the card at once.
     one_wave = columns == 8 and k >= 2048 and tiles <= 2 * card(x.device).processors
     staged = not aligned and can_stage(w)
-    tile = TILES[f"few_rows, columns {columns}" + (", staged" if staged else ", one wave" * one_wave)]
+    tile = TILES[f"few_rows, columns {columns}" + ", staged" * staged + ", one wave" * one_wave]
     warps, weights = tile["warps"], packed(w, k)
     # Triton may spread single-word loads over the wrong lanes, which it cannot do to loads that it does not see.
     F = (
@@ -101,7 +100,7 @@ def _multiply(
     PER_GROUP: tl.constexpr = 8 // GROUPS
 
     if PDL:
-        prefetch_rows(w, tl.program_id(0) * 16, n, F, 16, WARPS, 32 * WARPS)
+        prefetch_rows(w, tl.program_id(0) * 16, 0, n, F, 16, WARPS, 32 * WARPS)
     wait_for_previous_kernel(PDL)
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, lane = thread // 32, thread // 4 % 8, thread % 4

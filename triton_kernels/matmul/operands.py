@@ -13,6 +13,8 @@ from lowbit.arrays import cdiv
 SHRINK = tl.constexpr(2.0**-18)
 SHRUNK_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * SHRINK in float32 and bfloat16
 
+SMALLEST_LAYER = 2**17  # weights. Smaller matrices get the kernels of large ones, so that small test cases reach those.
+
 
 class Output(NamedTuple):
     y: tl.tensor

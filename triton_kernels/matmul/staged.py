@@ -1,4 +1,4 @@
-"""The tiled product on Hopper, with a pipeline of its own. Each weight is rounded once to the type of x.
+"""Tiles of 32 to 128 rows of 16-bit x on Hopper. Each weight is rounded once to the type of x.
 
 Every warp copies its 16 rows of w through a ring in shared memory, and decodes a quarter of a span while the tensor
 cores multiply the one before. Spans of x pass through a ring that all warps read. No barrier joins them in the loop.
@@ -14,46 +14,39 @@ from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels import hopper
 from lowbit.triton_kernels.formats import packed, staged_decoder
-from lowbit.triton_kernels.formats.conversions import gather
-from lowbit.triton_kernels.formats.registers import pairs, stacked, unstacked
-from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column, weights_for_product
-from lowbit.triton_kernels.formats.staging import Staged, copy_span, scales_ahead, source_of
+from lowbit.triton_kernels.formats.registers import stacked
+from lowbit.triton_kernels.formats.runs import SPAN, paired_column
+from lowbit.triton_kernels.formats.staging import copy_span, scales_ahead, source_of
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import REGISTERS_PER_PROCESSOR, card, launch
+from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.arrange import arrange
-from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing, matrix_for, store, tile_count, token_at
+from lowbit.triton_kernels.matmul.fragments import store_total, weight_operand
+from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing, matrix_for, tile_count
+from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start
+from lowbit.triton_kernels.matmul.residence import padded, resident
 from lowbit.triton_kernels.matmul.split import MOST_PARTS, Split, add_parts, split_for
 from lowbit.triton_kernels.tiles import TILES
 
 MOST_TOKENS = 128
-SHARED_PER_PROCESSOR = 228 * 1024
-OVERHEAD = 2048  # a program's shared memory for the driver and for Triton
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
-    """A program takes `tokens` tokens, as `tile_tokens` gives."""
+    """A program takes `tokens` tokens, 32, 64 or 128."""
     m, (n, k), processors = out.y.shape[0], w.shape[-2:], card(x.device).processors
     F, weights, token_tiles = staged_decoder(w, 256), packed(w, k), tile_count(m, tokens, routing)
     tile = TILES[f"staged, tokens {tokens}"]
     rows, registers = tile["rows"], tile["registers"]
     tiles, warps = cdiv(n, rows) * token_tiles, rows // 16
     shared = 2 * (512 * tokens + rows * F.pitch.value + hopper.GATE_BYTES.value)
-    resident = min(REGISTERS_PER_PROCESSOR // (32 * warps * registers), SHARED_PER_PROCESSOR // (shared + OVERHEAD))
-    parts = _parts(tiles, cdiv(k, 256), warps // 4, tokens, resident, processors)
+    parts = _parts(tiles, cdiv(k, 256), warps // 4, tokens, resident(warps, registers, shared), processors)
 
     split = split_for(x, tiles, parts, rows * tokens)
     arranged = arrange(x, m, w.format, tokens, split, routing, swizzled=True)
     launch(
         _multiply, (tiles * parts,), x.device, arranged, weights, out, split, routing, m, n, weights.data.nbytes,
         token_tiles, parts, F=F, TOKENS=tokens, ROWS=rows, SHARED=shared, num_warps=warps, num_stages=1,
-        maxnreg=registers, extra_shared=_padded(shared, cdiv(tiles * parts, processors)),
+        maxnreg=registers, extra_shared=padded(shared, cdiv(tiles * parts, processors)),
     )  # fmt: skip
-
-
-def _padded(shared: int, share: int) -> int:
-    """So that no more than `share` programs fit a processor. They start early, and would crowd those that are free."""
-    too_much = SHARED_PER_PROCESSOR // (share + 1) - OVERHEAD + 128
-    return shared + max(0, cdiv(too_much - shared, 1024)) * 1024
 
 
 @functools.lru_cache(maxsize=4096)
@@ -124,39 +117,24 @@ def _multiply(
     anchor = hopper.layout_anchor(split.arrived + thread, n < 0)
     total = hopper.zeros(thread, TOKENS // 2)
     for span in range(first, end):
+        let_next_kernel_start(span + 1 == end, PDL and TOKENS == 32)  # wider tiles lose by it
         slot, fill = (span - first) & 1, (span - first) >> 1
         gate, x_slot = gates + hopper.GATE_BYTES * slot, x_ring + slot * X_BYTES
         copy_span(source, w_ring + (1 - slot) * W_BYTES, thread // 32 * 16, thread % 32, span + 1, span + 1 < end, F)
         address = hopper.wait_for_copies(w_ring + slot * W_BYTES, anchor)
         present, scales = scales, scales_ahead(w, rows, (span + 1) * SPAN + column, F)
         for RUN in tl.static_range(4):
-            operand = ()
-            for ROW in tl.static_range(2):
-                staged = Staged(w, source, address, present[ROW][RUN // 2])
-                run = F.read(staged, Place(row + ROW, span, column, RUN // 2 * 128 + RUN % 2 * F.partner, 16), F)
-                even, odd = pairs(weights_for_product(run, F))
-                operand += unstacked(hopper.rounded_pair(even, odd, DTYPE))
+            operand = weight_operand(w, source, address, present, (row, span, column), RUN, F, DTYPE)
             if RUN == 0:
                 hopper.acquire(gate, fill)
-            if TOKENS == 16:
-                total = hopper.small_product(total, operand, x_slot + RUN * (X_BYTES // 4), DTYPE)
-            else:
-                total = hopper.start_product(total, operand, x_slot + RUN * (X_BYTES // 4), DTYPE)
-                # With a product still running at the end of the loop, ptxas would wait for every single one.
-                total = hopper.wait_for_products(total, 1 if RUN < 3 else 0)
+            total = hopper.start_product(total, operand, x_slot + RUN * (X_BYTES // 4), DTYPE)
+            # With a product still running at the end of the loop, ptxas would wait for every single one.
+            total = hopper.wait_for_products(total, 1 if RUN < 3 else 0)
         hopper.release(gate, x_slot, arranged + 2 * TOKENS * SPAN, span + 2 < end, X_BYTES, WARPS)
         arranged += TOKENS * SPAN
 
-    # Of every eight tokens a thread holds two, in each of its two rows.
     sums = stacked(total).reshape(32 * WARPS, TOKENS // 8, 4)
     place = (tl.arange(0, TOKENS // 8)[None, :, None] * (32 * WARPS) + thread) * 4 + tl.arange(0, 4)[None, None, :]
     last, sums = add_parts(split, sums, place, tile, part, parts)
     if last:
-        result = sums.reshape(32 * WARPS, TOKENS // 8, 2, 2).permute(0, 1, 3, 2).reshape(32 * WARPS, TOKENS // 4, 2)
-        held = tl.arange(0, TOKENS // 4)[None, :, None]
-        position = token_tile * TOKENS + held // 2 * 8 + thread % 4 * 2 + held % 2
-        if routing.order is None:
-            token = token_at(position, m, routing)
-        else:  # a load would bring its own layout, and Triton 3.6 jumbles the store's mask when it converts that
-            token = gather(routing.order, position).to(tl.int64)
-        store(out, result, token, first_row + row + tl.arange(0, 2)[None, None, :], n)
+        store_total(out, sums, thread, True, token_tile * TOKENS, first_row, m, n, routing)

@@ -1,14 +1,12 @@
-"""Chooses between the two tiled products."""
+"""Chooses among the tiled products."""
 
 import torch
 
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats.staging import can_stage
 from lowbit.triton_kernels.launch import next_power_of_2
-from lowbit.triton_kernels.matmul import staged, tiled
-from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing
-
-SMALLEST_LAYER = 2**17  # weights. Smaller matrices keep the wide tiles, so that small test cases reach those.
+from lowbit.triton_kernels.matmul import clustered, staged, tiled
+from lowbit.triton_kernels.matmul.operands import NO_ROUTING, SMALLEST_LAYER, Output, Routing
 
 
 def tile_tokens(w: QuantizedTensor, m: int) -> int:
@@ -18,10 +16,13 @@ def tile_tokens(w: QuantizedTensor, m: int) -> int:
 def linear_tokens(w: QuantizedTensor, m: int) -> int:
     """A small product takes narrower tiles, since a few wide ones would leave most of the card idle."""
     tokens, weights = tile_tokens(w, m), w.shape[0] * w.shape[1]
+    if m <= 8 and can_stage(w):
+        return 8
     if weights < SMALLEST_LAYER or not can_stage(w):
         return tokens
     return min(tokens, 32 if m * weights < 2**29 else 64 if m * weights < 2**31 else 128)
 
 
 def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
-    (staged if can_stage(w) else tiled).multiply(x, w, out, tokens, routing)
+    kernel = tiled if not can_stage(w) else clustered if tokens <= clustered.MOST_TOKENS else staged
+    kernel.multiply(x, w, out, tokens, routing)
