@@ -52,20 +52,23 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
-def to_torch(array: AnyArray) -> "torch.Tensor":
-    """A tensor over the same memory where that is possible. A read-only source must not be written through it."""
+def to_torch(array: AnyArray, device: "torch.device | str | None" = None) -> "torch.Tensor":
+    """A tensor on `device`, or where the array is. It shares the array's memory only if that may be written."""
     import torch
 
     if is_torch(array):
-        return array
+        return array if device is None else array.to(device)
     array = np.asarray(array)
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         if array.dtype == BFLOAT16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+    # torch has no read-only tensors, and a write to a mapped file would kill the process.
+    return tensor.to(device or "cpu", copy=not array.flags.writeable)
 
 
 def to_numpy(array: AnyArray) -> np.ndarray:
