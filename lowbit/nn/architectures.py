@@ -1,186 +1,166 @@
-"""Reads a GGUF file's metadata as a transformers config, and knows what the file calls each parameter."""
+"""The GGUF architectures that load, and what their metadata means to llama.cpp, as transformers settings.
 
-import re
+Tensor names are not listed here: they come from the `gguf` package's map, which the converter also uses.
+"""
+
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+from lowbit.nn.metadata import Metadata
+from lowbit.nn.rope_settings import Rope
 
-from lowbit.io import Weights
+Settings = dict[str, Any]
 
-_REQUIRED = object()
-
-_MODEL_NAMES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.experts.gate_proj": "ffn_gate_exps",
-    "mlp.experts.up_proj": "ffn_up_exps",
-    "mlp.experts.down_proj": "ffn_down_exps",
-}
-_GEMMA_LAYER_NAMES = _LAYER_NAMES | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
+_MAX_LAYERS = 512  # llama.cpp's limit
 
 
+@dataclass(frozen=True)
 class Architecture:
-    """What one file says of its model."""
+    """How a transformers model differs from its GGUF file.
 
-    def __init__(self, weights: Weights) -> None:
-        self.weights, self.name = weights, str(weights.metadata.get("general.architecture"))
-        if self.name not in _FAMILIES:
-            raise ValueError(
-                f"{weights.path}: the architecture is {self.name!r}, but must be one of {', '.join(_FAMILIES)}. "
-                "lowbit.load_gguf reads the tensors of any architecture."
-            )
-        self.is_gemma = self.name.startswith("gemma")
+    Attributes:
+        model_type: transformers' name.
+        own_settings: What it adds to those of `decoder_settings`, or changes.
+        adjacent_rope: Q and K rows are ordered to rotate adjacent channels, where transformers rotates split halves.
+        norm_offset: The file adds this to the weights of norms, where transformers adds it as it runs.
+        rope_freqs: A tensor of that name divides the RoPE frequencies.
+    """
 
-    def config(self) -> Any:
-        from transformers import AutoConfig
-
-        model_type, settings_of = _FAMILIES[self.name]
-        return AutoConfig.for_model(model_type, **settings_of(self, _decoder(self)))
-
-    def tensor_name(self, module: str, parameter: str = "weight") -> str:
-        layer = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module)
-        if layer is None:
-            return f"{_MODEL_NAMES[module]}.{parameter}"
-        return f"blk.{layer[1]}.{(_GEMMA_LAYER_NAMES if self.is_gemma else _LAYER_NAMES)[layer[2]]}.{parameter}"
-
-    def value(self, key: str, default: Any = _REQUIRED) -> Any:
-        """The metadata under `<architecture>.<key>`, as a Python value."""
-        value = self.weights.metadata.get(f"{self.name}.{key}", default)
-        if value is _REQUIRED:
-            raise ValueError(f"{self.weights.path}: the metadata has no {self.name}.{key}.")
-        return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-    def count(self, key: str, default: Any = _REQUIRED) -> int:
-        value = self.value(key, default)
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{self.weights.path}: {self.name}.{key} is {value!r}, but must be a positive integer.")
-        return value
-
-    def require(self, key: str, supported: Any) -> None:
-        """Refuses a setting that the transformers model would ignore."""
-        if (value := self.value(key, supported)) != supported:
-            raise ValueError(f"{self.weights.path}: {self.name}.{key} is {value!r}, but only {supported} is supported.")
+    model_type: str
+    own_settings: Callable[[Metadata, Settings], Settings]
+    adjacent_rope: bool = False
+    norm_offset: float = 0
+    rope_freqs: bool = False
 
 
-def _decoder(file: Architecture) -> dict[str, Any]:
-    """What all the families share."""
-    if "token_embd.weight" not in file.weights:
-        raise ValueError(f"{file.weights.path}: tensor 'token_embd.weight' is missing.")
-    width, heads = file.count("embedding_length"), file.count("attention.head_count")
-    head_dim = file.count("attention.key_length", width // heads)
-    file.require("rope.dimension_count", head_dim)
-    file.require("attention.causal", True)
-    tokens = {kind: file.weights.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in _SPECIAL_TOKENS}
-    ids = {kind: int(token) for kind, token in tokens.items() if token is not None}
-    ends = list(dict.fromkeys(ids[kind] for kind in ("eos", "eot", "eom") if kind in ids))
+def decoder_settings(metadata: Metadata) -> Settings:
+    """From the keys that llama.cpp reads for every architecture."""
+    layers = _layer_count(metadata)
+    width, heads = metadata.size("embedding_length"), metadata.size("attention.head_count")
+    kv_heads = metadata.size("attention.head_count_kv", heads)
+    head_dim = metadata.size("attention.key_length", max(width // heads, 1))
+    if heads % kv_heads:
+        raise metadata.wrong("attention.head_count_kv", f"a divisor of the {heads} heads")
+    if head_dim % 2:
+        raise metadata.error(f"the head size is {head_dim}, but RoPE needs an even one.")
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        metadata.require(key, head_dim)
+        metadata.require(f"{key}_swa", head_dim)
+    metadata.require("attention.causal", True)
+    metadata.require("nextn_predict_layers", 0)
+    metadata.require("expert_group_count", 0, 1)
     return {
-        "vocab_size": file.weights.entries["token_embd.weight"].shape[0],
         "hidden_size": width,
-        "intermediate_size": file.count("feed_forward_length"),
-        "num_hidden_layers": file.count("block_count"),
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": file.count("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
-        "max_position_embeddings": file.count("context_length"),
-        "rms_norm_eps": file.value("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(file),
-        "attention_bias": "blk.0.attn_q.bias" in file.weights,
-        "tie_word_embeddings": "output.weight" not in file.weights,
-        "bos_token_id": ids.get("bos"),
-        "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
-        "pad_token_id": ids.get("padding"),
+        "max_position_embeddings": metadata.integer("context_length", least=1),
+        "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": Rope.read(metadata).parameters(head_dim),
+        "attention_bias": _has_bias(metadata, "attn_"),
+        "tie_word_embeddings": "output.weight" not in metadata.weights,
     }
 
 
-def _rope(file: Architecture) -> dict[str, Any]:
-    base = {"rope_theta": float(file.value("rope.freq_base", 10000))}
-    factor = file.value("rope.scaling.factor", file.value("rope.scale_linear", None))
-    kind = file.value("rope.scaling.type", "linear" if factor else "none")
-    file.require("rope.scaling.attn_factor", 1.0)
-    if kind not in ("none", "linear", "yarn"):
-        raise ValueError(f"{file.weights.path}: the RoPE scaling is {kind!r}, but must be none, linear or yarn.")
-    if kind == "none" or not factor:
-        return base | {"rope_type": "default"}
-    scaled = base | {"rope_type": kind, "factor": float(factor)}
-    if kind == "linear":
-        return scaled
-    context = file.count("rope.scaling.original_context_length", file.count("context_length"))
-    keys = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attention_factor": "attn_factor"}
-    options = {name: value for name, key in keys.items() if (value := file.value(f"rope.scaling.yarn_{key}", None))}
-    return scaled | {"original_max_position_embeddings": context} | options
+def _layer_count(metadata: Metadata) -> int:
+    layers = metadata.integer("block_count", least=1)
+    stored = len({name.split(".")[1] for name in metadata.weights if name.startswith("blk.")})
+    if layers != stored:
+        raise metadata.wrong("block_count", f"{stored}, the number of blocks that the file has tensors for")
+    if layers > _MAX_LAYERS:
+        raise metadata.wrong("block_count", f"at most {_MAX_LAYERS}")
+    return layers
 
 
-def _llama(file: Architecture, settings: dict[str, Any]) -> dict[str, Any]:
-    file.require("expert_count", 0)  # Mixtral's files call themselves llama
-    return settings | {"mlp_bias": "blk.0.ffn_up.bias" in file.weights}
+def _has_bias(metadata: Metadata, kind: str) -> bool:
+    return any(f".{kind}" in name and name.endswith(".bias") for name in metadata.weights)
 
 
-def _qwen(file: Architecture, settings: dict[str, Any]) -> dict[str, Any]:
-    return settings
+def _dense(metadata: Metadata, shared: Settings) -> Settings:
+    return {"intermediate_size": metadata.size("feed_forward_length")}
 
 
-def _qwen3_moe(file: Architecture, settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | {
-        "num_experts": file.count("expert_count"),
-        "num_experts_per_tok": file.count("expert_used_count"),
-        "moe_intermediate_size": file.count("expert_feed_forward_length"),
-        "norm_topk_prob": bool(file.value("expert_weights_norm", True)),
+def _llama(metadata: Metadata, shared: Settings) -> Settings:
+    metadata.require("expert_count", 0)  # Mixtral's files call themselves llama
+    return _dense(metadata, shared) | {"mlp_bias": _has_bias(metadata, "ffn_")}
+
+
+def _qwen3_moe(metadata: Metadata, shared: Settings) -> Settings:
+    experts, used = metadata.size("expert_count"), metadata.size("expert_used_count")
+    if used > experts:
+        raise metadata.wrong("expert_used_count", f"at most the {experts} experts")
+    if metadata.value("expert_feed_forward_length", 0):
+        hidden = metadata.size("expert_feed_forward_length")
+    else:
+        hidden = metadata.size("feed_forward_length") // used
+    return {
+        "intermediate_size": metadata.size("feed_forward_length", hidden),
+        "num_experts": experts,
+        "num_experts_per_tok": used,
+        "moe_intermediate_size": hidden,
+        "norm_topk_prob": True,  # whatever `expert_weights_norm` says
     }
 
 
-def _gemma2(file: Architecture, settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | {
-        "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=46),
-        "sliding_window": file.count("attention.sliding_window", 4096),
-        "attn_logit_softcapping": file.value("attn_logit_softcapping", 50.0) or None,
-        "final_logit_softcapping": file.value("final_logit_softcapping", 30.0) or None,
+def _gemma2(metadata: Metadata, shared: Settings) -> Settings:
+    layer_types, rope = _layer_types(metadata, shared, period=2), Rope.read(metadata)
+    # Sliding layers take the factor even if the scaling is "none".
+    scaling = "linear" if rope.scaling == "none" else rope.scaling
+    sliding = replace(rope, base=metadata.number("rope.freq_base_swa", rope.base, above=1), scaling=scaling)
+    ropes = [(sliding if kind == "sliding_attention" else rope).parameters(shared["head_dim"]) for kind in layer_types]
+    if any(each != ropes[0] for each in ropes):
+        raise metadata.error(
+            "gemma2.rope.freq_base_swa or gemma2.rope.scaling.factor gives the sliding layers a RoPE of their own, "
+            "but transformers' Gemma 2 has one for all layers."
+        )
+    return _gemma(metadata, shared, layers_of_27b=46) | {
+        "layer_types": layer_types,
+        "rope_parameters": ropes[0],
+        "sliding_window": metadata.integer("attention.sliding_window", 4096, least=1),
+        "attn_logit_softcapping": metadata.number("attn_logit_softcapping", 50) or None,
+        "final_logit_softcapping": metadata.number("final_logit_softcapping", 30, above=0),
     }
 
 
-def _gemma3(file: Architecture, settings: dict[str, Any]) -> dict[str, Any]:
-    window, pattern = file.value("attention.sliding_window", 0), file.value("attention.sliding_window_pattern", 6)
-    if isinstance(pattern, int):  # every so many layers, one sees the whole context
-        pattern = [not pattern or (layer + 1) % pattern for layer in range(settings["num_hidden_layers"])]
-    local_rope = {"rope_type": "default", "rope_theta": float(file.value("rope.freq_base_swa", 10000))}
-    return settings | {
-        "query_pre_attn_scalar": _query_scalar(settings, layers_of_27b=62),
-        "sliding_window": window or settings["max_position_embeddings"],
-        "layer_types": ["sliding_attention" if window and slides else "full_attention" for slides in pattern],
-        "rope_parameters": {"full_attention": settings["rope_parameters"], "sliding_attention": local_rope},
-        "final_logit_softcapping": file.value("final_logit_softcapping", None) or None,
+def _gemma3(metadata: Metadata, shared: Settings) -> Settings:
+    window, layers = metadata.integer("attention.sliding_window", 0), shared["num_hidden_layers"]
+    sliding = replace(Rope.read(metadata), base=metadata.number("rope.freq_base_swa", 10000, above=1), scaling="none")
+    layer_types = _layer_types(metadata, shared, period=6) if window else ["full_attention"] * layers
+    ropes = {"full_attention": shared["rope_parameters"], "sliding_attention": sliding.parameters(shared["head_dim"])}
+    return _gemma(metadata, shared, layers_of_27b=62) | {
+        "layer_types": layer_types,
+        "rope_parameters": ropes,
+        "sliding_window": window or shared["max_position_embeddings"],
+        "final_logit_softcapping": metadata.number("final_logit_softcapping", 0) or None,
     }
 
 
-def _query_scalar(settings: dict[str, Any], layers_of_27b: int) -> int:
-    """No key holds this. Only the 27B models depart from the head size, and they are known by their depth."""
-    if settings["num_hidden_layers"] == layers_of_27b:
-        return settings["hidden_size"] // settings["num_attention_heads"]
-    return settings["head_dim"]
+def _gemma(metadata: Metadata, shared: Settings, layers_of_27b: int) -> Settings:
+    """No key holds the query scale. Only the 27B models depart from the head size, and their depth tells them apart."""
+    is_27b = shared["num_hidden_layers"] == layers_of_27b
+    scalar = shared["hidden_size"] // shared["num_attention_heads"] if is_27b else shared["head_dim"]
+    return _dense(metadata, shared) | {"query_pre_attn_scalar": scalar}
 
 
-_SPECIAL_TOKENS = ("bos", "eos", "eot", "eom", "padding")
-# By GGUF's name: transformers' name, and what the family adds to the shared settings.
-_FAMILIES: dict[str, tuple[str, Callable[[Architecture, dict[str, Any]], dict[str, Any]]]] = {
-    "llama": ("llama", _llama),
-    "qwen2": ("qwen2", _qwen),
-    "qwen3": ("qwen3", _qwen),
-    "qwen3moe": ("qwen3_moe", _qwen3_moe),
-    "gemma2": ("gemma2", _gemma2),
-    "gemma3": ("gemma3_text", _gemma3),
+def _layer_types(metadata: Metadata, shared: Settings, period: int) -> list[str]:
+    """The pattern is a flag for each layer, or a period whose last layer sees the whole context (with 0, none does)."""
+    key, layers = "attention.sliding_window_pattern", shared["num_hidden_layers"]
+    if isinstance(metadata.value(key, period), list):
+        if len(slides := metadata.items(key, (bool, int))) != layers:
+            raise metadata.wrong(key, f"a period, or a flag for each of the {layers} layers")
+    else:
+        period = metadata.integer(key, period)
+        slides = [not period or (layer + 1) % period for layer in range(layers)]
+    return ["sliding_attention" if flag else "full_attention" for flag in slides]
+
+
+ARCHITECTURES = {
+    "llama": Architecture("llama", _llama, adjacent_rope=True, rope_freqs=True),
+    "qwen2": Architecture("qwen2", _dense),
+    "qwen3": Architecture("qwen3", _dense),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "gemma2": Architecture("gemma2", _gemma2, norm_offset=1),
+    "gemma3": Architecture("gemma3_text", _gemma3, norm_offset=1),
 }

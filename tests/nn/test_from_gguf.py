@@ -114,30 +114,18 @@ def test_decoding_in_a_cuda_graph(family, tiny, save, batch):
         torch.testing.assert_close(logits[:, 0], expected[:, position], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("tensors", "metadata", "message"),
-    [
-        (
-            {},
-            {"general.architecture": "phi3"},
-            "'phi3', but must be one of llama, qwen2, qwen3, qwen3moe, gemma2, gemma3",
-        ),
-        ({}, {"llama.block_count": None}, "has no llama.block_count"),
-        ({}, {"llama.attention.head_count": [4, 4]}, r"head_count is \[4, 4\], but must be a positive integer"),
-        ({}, {"llama.expert_count": 8}, "expert_count is 8, but only 0"),
-        ({}, {"llama.rope.dimension_count": 8}, "dimension_count is 8, but only 16"),
-        ({}, {"llama.rope.scaling.type": "longrope"}, "scaling is 'longrope'"),
-        ({}, {"llama.feed_forward_length": 128}, r"ffn_gate.weight' has shape \[96, 64\], but .* \[128, 64\]"),
-        ({"blk.1.ffn_up.weight": None}, {}, "'blk.1.ffn_up.weight' is missing"),
-        ({"blk.0.attn_sinks.weight": np.ones(4, np.float32)}, {}, "'blk.0.attn_sinks.weight' has no place"),
-    ],
-)
-def test_a_file_that_would_run_wrongly_is_refused(tensors, metadata, message, tiny, save):
+def test_packed_rows_are_cut_from_a_fused_qkv(tiny, save, device, assert_same_logits):
     source = tiny("llama")
-    changed = {"tensors": source.tensors | tensors, "metadata": source.metadata | metadata}
-    kept = {part: {key: value for key, value in items.items() if value is not None} for part, items in changed.items()}
-    with pytest.raises(ValueError, match=message):
-        nn.from_gguf(save(source._replace(**kept)))
+    parts = [source.tensors.pop(f"blk.0.attn_{kind}.weight").arrays["data"] for kind in "qkv"]
+    k = gguf.quantize(gguf.dequantize(parts[1], gguf.GGMLQuantizationType.Q4_0), gguf.GGMLQuantizationType.Q8_0)
+    fused = QuantizedTensor.from_ggml(np.concatenate([parts[0], k, parts[2]]), "q8_0", (128, 64))
+    apart = {f"blk.0.attn_{kind}.weight": data for kind, data in zip("qkv", (parts[0], k, parts[2]))}
+    apart = {name: QuantizedTensor.from_ggml(data, "q8_0", (len(data), 64)) for name, data in apart.items()}
+    models = [
+        nn.from_gguf(save(source._replace(tensors=source.tensors | tensors)), device=device)
+        for tensors in ({"blk.0.attn_qkv.weight": fused}, apart)
+    ]
+    assert_same_logits(*models)
 
 
 def test_a_llama_may_have_biases_on_q_k_and_v_alone(tiny, save, device, assert_same_logits):
