@@ -2,7 +2,19 @@
 
 from lowbit.formats import FORMATS
 from lowbit.io import load_bitsandbytes, load_gguf, save_gguf
+from lowbit.ops import Array, DType, Spec, op
 from lowbit.rope import rope_frequencies
 from lowbit.tensor import QuantizedTensor
 
-__all__ = ["FORMATS", "QuantizedTensor", "load_bitsandbytes", "load_gguf", "rope_frequencies", "save_gguf"]
+__all__ = [
+    "FORMATS",
+    "Array",
+    "DType",
+    "QuantizedTensor",
+    "Spec",
+    "load_bitsandbytes",
+    "load_gguf",
+    "op",
+    "rope_frequencies",
+    "save_gguf",
+]

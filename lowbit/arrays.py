@@ -18,16 +18,16 @@ FLOATS = ("float32", "float16", "bfloat16")
 
 def dtype_name(dtype: Any) -> str:
     """`"bfloat16"` for `torch.bfloat16`, `jnp.bfloat16`, a NumPy dtype or that string. Anything else is described."""
+    if dtype is None or isinstance(dtype, str) or (type(dtype).__module__ == "torch" and not is_torch(dtype)):
+        return str(dtype).removeprefix("torch.")
     try:
-        return _dtype_name(dtype)
+        return _numpy_name(dtype)
     except (TypeError, ValueError):
         return describe(dtype)
 
 
 @functools.cache
-def _dtype_name(dtype: Any) -> str:
-    if dtype is None or isinstance(dtype, str) or (type(dtype).__module__ == "torch" and not is_torch(dtype)):
-        return str(dtype).removeprefix("torch.")
+def _numpy_name(dtype: Any) -> str:
     return np.dtype(dtype).name
 
 

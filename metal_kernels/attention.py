@@ -1,12 +1,12 @@
 """Flash attention, and its partial results over some of the keys."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, common_device, threadgroup_each
+from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, threadgroup_each
 from lowbit.metal_kernels.operands import ELEMENT_TYPES, counting, operand
 from lowbit.metal_kernels.sources import shader_constant
 
@@ -25,38 +25,19 @@ _MOST_VECTOR_QUERIES = 8
 _KEYS_PER_SPLIT = 64
 
 
-def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    *,
-    first: Bound | None = None,
-    last: Bound | None = None,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-) -> torch.Tensor:
-    """Each query attends to the keys `first ≤ j ≤ last`: by default causal, aligned to the end of the keys."""
-    checks.attention(q, k, v, first, last, scale, soft_cap)
-    return _attend("attention", q, k, v, first, last, scale, soft_cap, q.dtype)[0]
+@ops.attention.implement("metal")
+def attention(out: torch.Tensor, q: torch.Tensor, *arguments: Any) -> None:
+    max_logit, exp_sum = (q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
+    _attend((out, max_logit, exp_sum), q, *arguments)
 
 
-def attention_partial(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    *,
-    first: Bound | None = None,
-    last: Bound,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-) -> Partial:
-    """`attention` as float32 `(out, max_logit, exp_sum)`, for `merge_attention`."""
-    checks.attention_partial(q, k, v, first, last, scale, soft_cap)
-    return _attend("attention_partial", q, k, v, first, last, scale, soft_cap, torch.float32)
+@ops.attention_partial.implement("metal")
+def attention_partial(partial: Partial, *arguments: Any) -> None:
+    _attend(partial, *arguments)
 
 
 def _attend(
-    op: str,
+    partial: Partial,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -64,33 +45,29 @@ def _attend(
     last: Bound | None,
     scale: float | None,
     soft_cap: float | None,
-    out_dtype: torch.dtype,
-) -> Partial:
-    common_device(op, q=q, k=k, v=v, first=first, last=last)
+) -> None:
     (batch, q_len, heads, dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
-    out = q.new_empty((batch, q_len, heads, v_dim), dtype=out_dtype)
-    max_logit, exp_sum = (q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
+    out, max_logit, exp_sum = partial
     if not max_logit.numel():
-        return out, max_logit, exp_sum
+        return
 
     def describe(bound: Bound) -> list[int]:
         if isinstance(bound, torch.Tensor):
             return operand(bound.expand(batch, q_len))
-        return counting(min(max(int(bound), -1), kv_len))
+        return counting(min(max(bound, -1), kv_len))
 
     shape = [q_len, kv_len, heads, heads // kv_heads, dim, v_dim, ELEMENT_TYPES.index(q.dtype)]
     shape += [*q.stride(), *k.stride(), *v.stride(), *describe(0 if first is None else first)]
     shape += counting(kv_len - q_len, column_step=1) if last is None else describe(last)
-    numbers = [float(dim**-0.5 if scale is None else scale), float(soft_cap or 0)]
+    numbers = [dim**-0.5 if scale is None else scale, soft_cap or 0.0]
     bounds = (bound if isinstance(bound, torch.Tensor) else None for bound in (first, last))
     buffers = (q, k, v, *bounds, out, max_logit, exp_sum, shape, numbers)
 
     if q_len <= _MOST_VECTOR_QUERIES:
         splits = min(max(kv_len // _KEYS_PER_SPLIT, 1), _MAX_SPLITS)
-        _VECTOR[k.dtype, out_dtype](*buffers, **threadgroup_each(heads, q_len, batch, size=splits * LANES))
+        _VECTOR[k.dtype, out.dtype](*buffers, **threadgroup_each(heads, q_len, batch, size=splits * LANES))
     else:
         slabs, tiles = max(cdiv(v_dim, _SLAB), 1), cdiv(q_len * heads // kv_heads, _TILE)
-        _TILED[k.dtype, out_dtype](
+        _TILED[k.dtype, out.dtype](
             *buffers, slabs, **threadgroup_each(slabs * tiles, kv_heads, batch, size=_TILE_THREADS)
         )
-    return out, max_logit, exp_sum

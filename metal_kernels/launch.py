@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from lowbit import torch_checks
 from lowbit.metal_kernels import emulator
 from lowbit.metal_kernels.emulator.limits import MAX_GRID_SIZE
 from lowbit.metal_kernels.sources import host_name, instantiation, shader_constant, shader_source
@@ -57,10 +56,6 @@ class Shader:
                 f"but this GPU has registers for {kernel.max_threads_per_threadgroup}."
             )
         kernel(*(_bindable(buffer, device) for buffer in buffers), threads=threads, group_size=group_size)
-
-
-def common_device(op: str, **arguments: Any) -> torch.device:
-    return torch_checks.common_device(op, ("mps", "cpu"), **arguments)
 
 
 def simd_group_each(*counts: int) -> dict[str, tuple[int, ...]]:

@@ -2,9 +2,9 @@
 
 import torch
 
-from lowbit import checks, torch_checks
+from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.metal_kernels.launch import FLOATS, Shader, common_device, simd_group_each, threadgroup_each
+from lowbit.metal_kernels.launch import FLOATS, Shader, simd_group_each, threadgroup_each
 from lowbit.metal_kernels.operands import counting, operand
 from lowbit.metal_kernels.sources import shader_constant
 from lowbit.metal_kernels.weights import DECODERS, weight_buffers
@@ -23,31 +23,16 @@ _GEMM_COLUMNS = shader_constant("linear.metal", "GEMM_COLUMNS")
 _MOST_GEMV_ROWS = 16
 
 
-def linear(
-    x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`x [..., k]` times the transpose of `w [n, k]`, plus `bias`. `out` may be a slice of a wider buffer."""
-    shape = checks.linear(x, w, bias, out)
-    device = common_device("linear", x=x, w=w, bias=bias, out=out)
-    if out is None:
-        out = torch.empty(shape, dtype=x.dtype, device=device)
-    else:
-        torch_checks.writable("linear", out, x=x, w=w, bias=bias)
+@ops.linear.implement("metal")
+def linear(out: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None) -> None:
     y = as_matrix(out)
     _multiply(as_matrix(x), w, bias, None, y)
     copy_back(out, y)
-    return out
 
 
-def expert_linear(x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> torch.Tensor:
-    """`linear` with the expert of `w [n_experts, n, k]` that each slot of `experts [tokens, top_k]` names.
-
-    `x` is `[tokens, k]` or `[tokens, top_k, k]`. An index out of range gives zeros.
-    """
-    shape = checks.expert_linear(x, w, experts)
-    out = torch.empty(shape, dtype=x.dtype, device=common_device("expert_linear", x=x, w=w, experts=experts))
+@ops.expert_linear.implement("metal")
+def expert_linear(out: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> None:
     _multiply(as_matrix(x), w, None, experts.reshape(-1), as_matrix(out))
-    return out
 
 
 def _multiply(

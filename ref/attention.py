@@ -1,5 +1,7 @@
 """Attention with a range of keys for each query, grouped heads and a soft cap."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,7 @@ from einops import rearrange, repeat
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from lowbit import checks
-from lowbit.ref.from_torch import accepts_torch
+from lowbit import ops
 
 
 def one_query(
@@ -73,37 +74,15 @@ def formula(
     )
 
 
-@accepts_torch
-def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    first: Array | int | None = None,
-    last: Array | int | None = None,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-) -> Array:
-    """Each query attends to the keys `first ≤ j ≤ last`, causal by default. Arrays are `[batch, seq, heads, dim]`."""
-    checks.attention(q, k, v, first, last, scale, soft_cap)
-    out, _, _ = formula(*_widen(q, k, v), first, last, scale, soft_cap)
+@ops.attention.implement("ref")
+def attention(q: Array, k: Array, v: Array, *options: Any) -> Array:
+    out, _, _ = formula(*_widen(q, k, v), *options)
     return out.astype(q.dtype)
 
 
-@accepts_torch
-def attention_partial(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    first: Array | int | None = None,
-    last: Array | int,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-) -> tuple[Array, Array, Array]:
-    """`attention` over some of the keys, as the float32 `(out, max_logit, exp_sum)` that `merge_attention` takes."""
-    checks.attention_partial(q, k, v, first, last, scale, soft_cap)
-    return formula(*_widen(q, k, v), first, last, scale, soft_cap)
+@ops.attention_partial.implement("ref")
+def attention_partial(q: Array, k: Array, v: Array, *options: Any) -> tuple[Array, Array, Array]:
+    return formula(*_widen(q, k, v), *options)
 
 
 def _widen(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:

@@ -4,15 +4,11 @@ import functools
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
-from lowbit import checks
-from lowbit.arrays import dtype_name
+from lowbit import ops
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.ref.formats import decode
-from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.indices import narrow, take_or_zero
 from lowbit.tensor import QuantizedTensor
 
@@ -28,11 +24,9 @@ def formula(w: QuantizedTensor, rows: Array | None = None) -> Array:
     return take_or_zero(decode(w), rows)
 
 
-@accepts_torch
-def dequantize(w: QuantizedTensor, out_dtype: DTypeLike = jnp.float32, *, rows: Array | None = None) -> Array:
-    """Decode `w`, or only the given rows of a matrix. A row out of range gives zeros."""
-    checks.dequantize(w, out_dtype, rows)
-    return _dequantize(w, None if rows is None else narrow(rows), dtype_name(out_dtype))
+@ops.dequantize.implement("ref")
+def dequantize(w: QuantizedTensor, out_dtype: str, rows: Array | None) -> Array:
+    return _dequantize(w, None if rows is None else narrow(rows), out_dtype)
 
 
 @functools.partial(jax.jit, static_argnames="out_dtype")

@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Integer
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.ref.formats import decode
-from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.indices import narrow, take_or_zero
 from lowbit.tensor import QuantizedTensor
 
@@ -25,13 +24,8 @@ def formula(
     return lax.map(one_token, (x, narrow(experts)))
 
 
-@accepts_torch
-def expert_linear(x: Array, w: QuantizedTensor, experts: Array) -> Float[Array, "tokens top_k n"]:
-    """`linear` with each slot's expert, for `w` of shape `[n_experts, n, k]`. An index out of range gives zeros.
-
-    `experts` is `[tokens, top_k]`, and `x` is `[tokens, k]` or `[tokens, top_k, k]`.
-    """
-    checks.expert_linear(x, w, experts)
+@ops.expert_linear.implement("ref")
+def expert_linear(x: Array, w: QuantizedTensor, experts: Array) -> Array:
     return _expert_linear(x, w, narrow(experts))
 
 

@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.ref.formats import decode
-from lowbit.ref.from_torch import accepts_torch
 from lowbit.tensor import QuantizedTensor
 
 
@@ -16,13 +15,7 @@ def formula(x: Float[Array, "*batch k"], w: Float[Array, "n k"], bias: Array | N
     return y if bias is None else y + bias.astype(y.dtype)
 
 
-@accepts_torch
-def linear(x: Float[Array, "*batch k"], w: QuantizedTensor, bias: Array | None = None) -> Float[Array, "*batch n"]:
-    """`x · dequantize(w)ᵀ + bias` in the dtype of `x`, for `w` of shape `[n, k]`."""
-    checks.linear(x, w, bias)
-    return _linear(x, w, bias)
-
-
+@ops.linear.implement("ref")
 @jax.jit
-def _linear(x: Array, w: QuantizedTensor, bias: Array | None) -> Array:
+def linear(x: Array, w: QuantizedTensor, bias: Array | None) -> Array:
     return formula(x.astype(jnp.float32), decode(w), bias).astype(x.dtype)

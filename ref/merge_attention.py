@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from einops import reduce
 from jaxtyping import Array, Float
 
-from lowbit import checks
-from lowbit.ref.from_torch import accepts_torch
+from lowbit import ops
 
 
 @jax.jit
@@ -26,8 +25,6 @@ def formula(
     return reduce(shares[..., None] * outs, "parts ... -> ...", "sum"), max_logit, exp_sum
 
 
-@accepts_torch
+@ops.merge_attention.implement("ref")
 def merge_attention(partials: Sequence[Sequence[Array]]) -> tuple[Array, Array, Array]:
-    """The `(out, max_logit, exp_sum)` over all the keys of `partials`, which are such triples too."""
-    checks.merge_attention(partials)
     return formula(*(jnp.stack(field) for field in zip(*partials)))

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lowbit import checks
 from lowbit.arrays import FLOATS, cdiv, describe, dtype_name, is_array
 from lowbit.formats import BLOCK_FORMATS, BlockFormat, TableFormat
+from lowbit.ops.checks import INTEGERS, check_weights
+from lowbit.ops.quantize import format_options
 from lowbit.ref.formats import block_parts, table_codes, table_scales
 from lowbit.ref.from_torch import accepts_torch
 from lowbit.ref.ggml_blocks import PACKINGS, Unpacked, read_blocks, write_blocks
@@ -20,7 +21,7 @@ from lowbit.tensor import QuantizedTensor
 
 def unpack(w: QuantizedTensor) -> Unpacked:
     """The integers and scales of `w`. Nested scales come back as plain floats."""
-    checks.unpack(w)
+    check_weights("unpack", w)
     return _unpack(w)
 
 
@@ -36,7 +37,7 @@ def pack(
     if not isinstance(parts, Unpacked):
         raise TypeError(f"pack: parts is {describe(parts)}, but must be an Unpacked.")
     _check_dtypes(parts)
-    found, block_size = checks.format_options("pack", "codes", parts.codes, format, block_size, nested, code)
+    found, block_size = format_options("pack", "codes", parts.codes, format, block_size, nested, code)
     _check_shapes(parts, found, block_size)
     _check_values(parts, found)
     return _pack(parts, code, found, block_size, bool(nested))
@@ -54,7 +55,7 @@ def _unpack(w: QuantizedTensor) -> Unpacked:
 def _pack(
     parts: Unpacked, code: Array | None, format: BlockFormat | TableFormat, block_size: int, nested: bool
 ) -> QuantizedTensor:
-    parts = jax.tree.map(lambda part: part.astype("int32" if part.dtype.name in checks.INTEGERS else "float32"), parts)
+    parts = jax.tree.map(lambda part: part.astype("int32" if part.dtype.name in INTEGERS else "float32"), parts)
     if isinstance(format, TableFormat):
         return write_tables(parts, format, jnp.asarray(format.code) if code is None else code, block_size, nested)
     blocks = jax.tree.map(lambda part, like: part.reshape(-1, like.size), parts, _one_block(format))
@@ -70,9 +71,7 @@ def _one_block(format: BlockFormat) -> Unpacked:
 
 def _check_dtypes(parts: Unpacked) -> None:
     for name, part in parts._asdict().items():
-        kind, dtypes = (
-            ("floats", (*FLOATS, "float64")) if name in ("scale", "minimum") else ("integers", checks.INTEGERS)
-        )
+        kind, dtypes = ("floats", (*FLOATS, "float64")) if name in ("scale", "minimum") else ("integers", INTEGERS)
         if (part is not None or name == "codes") and not (is_array(part) and dtype_name(part.dtype) in dtypes):
             raise TypeError(f"pack: {name} is {describe(part)}, but must be an array of {kind}.")
 

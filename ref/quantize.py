@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Float32
+from jaxtyping import Bool
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.formats import BlockFormat, TableFormat
-from lowbit.ref.from_torch import accepts_torch
+from lowbit.ops.quantize import format_options
 from lowbit.ref.ggml_blocks import Unpacked, poisoned, write_blocks
 from lowbit.ref.quantize_rules import RULES
 from lowbit.ref.quantize_search import search
@@ -19,28 +19,11 @@ from lowbit.ref.quantize_tables import table_rule, write_tables
 from lowbit.tensor import QuantizedTensor
 
 
-@accepts_torch
+@ops.quantize.implement("ref")
 def quantize(
-    x: Float[Array, "..."],
-    format: str,
-    *,
-    block_size: int | None = None,
-    nested: bool = False,
-    code: Float32[Array, " entries"] | None = None,
-    importance: Float[Array, " columns"] | None = None,
+    x: Array, format: str, block_size: int | None, nested: bool, code: Array | None, importance: Array | None
 ) -> QuantizedTensor:
-    """Pack `x`. A block that holds a NaN or an Inf, or whose scale overflows, decodes to non-finite values.
-
-    Args:
-        x: The weights. For a GGML format, its last axis is a whole number of blocks.
-        format: A name from `lowbit.FORMATS`.
-        block_size: For `nf4`, `fp4` and `int8`: a power of two from 32 to 4096, and 64 by default.
-        nested: For the same formats: quantise the scales too.
-        code: For the same formats: your own table of 16 or 256 finite values, in any order.
-        importance: For the K and IQ4 formats: how much each column's squared error counts. A negative or non-finite
-            one makes its blocks non-finite.
-    """
-    found, block_size = checks.quantize(x, format, block_size, nested, code, importance)
+    found, block_size = format_options("quantize", "x", x, format, block_size, nested, code)
     if isinstance(found, TableFormat):
         return _quantize_table(x, found.code if code is None else code, found, block_size, bool(nested))
     if found.name in RULES:

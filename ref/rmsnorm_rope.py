@@ -3,12 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Real
 
-from lowbit import checks
-from lowbit.arrays import dtype_name
-from lowbit.ref.from_torch import accepts_torch
+from lowbit import ops
 from lowbit.ref.tail_rope import angles
 
 
@@ -32,20 +29,17 @@ def formula(
     return jnp.concatenate([re * cos - im * sin, re * sin + im * cos, rest], axis=-1)
 
 
-@accepts_torch
+@ops.rmsnorm_rope.implement("ref")
 def rmsnorm_rope(
     x: Array,
     weight: Array | None,
     positions: Array,
     frequencies: Array,
-    *,
-    eps: float = 1e-6,
-    weight_offset: float = 0.0,
-    scale: float = 1.0,
-    out_dtype: DTypeLike | None = None,
+    eps: float,
+    weight_offset: float,
+    scale: float,
+    out_dtype: str | None,
 ) -> Array:
-    """Normalise each head of `x [batch, seq, heads, dim]` unless `weight` is None, scale it, and rotate it."""
-    checks.rmsnorm_rope(x, weight, positions, frequencies, eps, weight_offset, scale, out_dtype)
     numbers = float(eps), float(weight_offset), float(scale)
     y = formula(x.astype(jnp.float32), weight, positions.astype(jnp.float32), frequencies, *numbers)
-    return y.astype(x.dtype if out_dtype is None else dtype_name(out_dtype))
+    return y.astype(out_dtype or x.dtype)

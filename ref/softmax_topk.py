@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, Integer
 
-from lowbit import checks
-from lowbit.ref.from_torch import accepts_torch
+from lowbit import ops
 
 
 def rank(logits: Float[Array, "*rows experts"]) -> Integer[Array, "*rows experts"]:
@@ -43,15 +42,11 @@ def dense_formula(
     return jnp.put_along_axis(jnp.zeros_like(logits), indices, weights, axis=-1, inplace=False)
 
 
-@accepts_torch
-def softmax_topk(logits: Array, k: int, *, ties: str = "last", renormalize: bool = True) -> tuple[Array, Array]:
-    """The float32 weights and int32 indices of each row's `k` best experts, best first."""
-    checks.softmax_topk(logits, k, ties)
+@ops.softmax_topk.implement("ref")
+def softmax_topk(logits: Array, k: int, ties: str, renormalize: bool) -> tuple[Array, Array]:
     return formula(logits.astype(jnp.float32), k, ties, bool(renormalize))
 
 
-@accepts_torch
-def softmax_topk_dense(logits: Array, k: int, *, ties: str = "last", renormalize: bool = True) -> Array:
-    """The weights of `softmax_topk` scattered into zeros, in the shape and dtype of `logits`."""
-    checks.softmax_topk_dense(logits, k, ties)
+@ops.softmax_topk_dense.implement("ref")
+def softmax_topk_dense(logits: Array, k: int, ties: str, renormalize: bool) -> Array:
     return dense_formula(logits.astype(jnp.float32), k, ties, bool(renormalize)).astype(logits.dtype)

@@ -3,12 +3,9 @@
 import jax
 import jax.numpy as jnp
 from einops import rearrange
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Real
 
-from lowbit import checks
-from lowbit.arrays import dtype_name
-from lowbit.ref.from_torch import accepts_torch
+from lowbit import ops
 
 
 def angles(
@@ -39,12 +36,8 @@ def formula(
     return jnp.concatenate([copied, rearrange(rotated, "part b s h pair -> b s h (pair part)")], axis=-1)
 
 
-@accepts_torch
-def tail_rope(
-    x: Array, positions: Array, frequencies: Array, *, inverse: bool = False, out_dtype: DTypeLike | None = None
-) -> Array:
-    """Rotate adjacent channels at the end of each head of `x [batch, seq, heads, dim]`. Non-finite inputs give 0."""
-    checks.tail_rope(x, positions, frequencies, out_dtype)
+@ops.tail_rope.implement("ref")
+def tail_rope(x: Array, positions: Array, frequencies: Array, inverse: bool, out_dtype: str | None) -> Array:
     # Converting positions first keeps NumPy's int64 from being narrowed on the way in.
     y = formula(x.astype(jnp.float32), positions.astype(jnp.float32), frequencies, inverse)
-    return y.astype(x.dtype if out_dtype is None else dtype_name(out_dtype))
+    return y.astype(out_dtype or x.dtype)

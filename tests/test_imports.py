@@ -40,10 +40,11 @@ def lowbit_imports(path):
 @pytest.mark.parametrize("backend", sorted(BACKENDS))
 def test_a_backend_imports_no_other_and_nothing_above_it(backend):
     imported = {name for path in (ROOT / backend).rglob("*.py") for name in lowbit_imports(path)}
-    assert "checks" in imported
+    assert "ops" in imported
     assert not imported & (BACKENDS - {backend} | ABOVE_BACKENDS)
 
 
 def test_the_shared_modules_import_no_backend():
-    shared = [path for path in (ROOT / "lowbit").glob("*.py") if not path.name.startswith("__")]
+    patterns = ("[!_]*.py", "ops/*.py", "frameworks/*.py")
+    shared = [path for pattern in patterns for path in (ROOT / "lowbit").glob(pattern)]
     assert not {name for path in shared for name in lowbit_imports(path)} & (BACKENDS | ABOVE_BACKENDS)

@@ -5,9 +5,9 @@ import pytest
 
 from lowbit import FORMATS, ref
 from lowbit.arrays import to_numpy
-from lowbit.checks import KERNEL_FORMATS, SEARCHED_FORMATS
 from lowbit.code_tables import DYNAMIC_MAP
 from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
+from lowbit.ops.quantize import KERNEL_FORMATS, SEARCHED_FORMATS
 
 SHAPE = (64, 512)  # one for most tests, so that each format compiles once
 

@@ -12,10 +12,10 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowbit import FORMATS, QuantizedTensor, ref, torch_gradients
+from lowbit import FORMATS, QuantizedTensor, ops, ref
 from lowbit.bench.weights import random_weights
+from lowbit.frameworks import torch_gradients
 from lowbit.nn.backends import kernels_for
-from lowbit.torch_schemas import SCHEMAS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 kernels = kernels_for(torch.empty(0, device=DEVICE), None)
@@ -51,6 +51,10 @@ CALLS = {
     "linear": lambda: ((floats(2, 3, 64), weights(6, 64), floats(6)), {}),
     "linear blocks": lambda: ((floats(64), weights(6, 64, format="q8_0")), {}),
     "expert_linear": lambda: ((floats(2, 64), weights(3, 6, 64), integers([0, 2], [1, 1])), {}),
+    "expert_linear slots": lambda: (
+        (floats(3, 2, 64), weights(3, 6, 64, format="q8_0"), integers([0, 2], [-1, 2], [3, 0])),
+        {},
+    ),
     "tail_rope": lambda: ((floats(2, 3, 2, 10), integers(1, 7, 90), floats(3)), {"inverse": True}),
     "rmsnorm_rope": lambda: (
         (floats(2, 3, 2, 10), floats(10), integers(1, 7, 90), floats(3)),
@@ -62,7 +66,13 @@ CALLS = {
     "attention_partial": lambda: (qkv(), {"first": 1, "last": 3, "scale": 0.5}),
     "merge_attention": lambda: (([(floats(1, 2, 3, 4), floats(1, 2, 3), floats(1, 2, 3).exp()) for _ in "ab"],), {}),
 }
-WITH_GRADIENT = {"linear": (0, 2), "tail_rope": (0,), "rmsnorm_rope": (0, 1)}
+WITH_GRADIENT = {
+    "linear": (0, 2),
+    "expert_linear": (0,),
+    "expert_linear slots": (0,),
+    "tail_rope": (0,),
+    "rmsnorm_rope": (0, 1),
+}
 
 
 def example(case):
@@ -87,14 +97,13 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_every_op_has_a_case_and_its_kernels_defaults():
+def test_every_op_has_a_case_and_its_definitions_signature():
     assert {case.split()[0] for case in CALLS} == set(kernels.__all__)
     for name in kernels.__all__:
-        function = getattr(kernels, name)
-        registered = list(inspect.signature(SCHEMAS[name].call).parameters.values())[1:]
-        for ours, theirs in zip(registered, inspect.signature(function).parameters.values(), strict=True):
-            assert (ours.name, ours.kind) == (theirs.name, theirs.kind)
-            assert theirs.default in (ours.default, inspect.Parameter.empty)
+        function, op = getattr(kernels, name), getattr(ops, name)
+        assert inspect.signature(function).parameters == op.signature.parameters
+        assert tuple(inspect.signature(getattr(ref, name)).parameters) == op.names
+        assert function.__doc__ == getattr(ref, name).__doc__ == op.definition.__doc__
         assert pickle.loads(pickle.dumps(function)) is function
 
 
@@ -157,7 +166,7 @@ def test_gradients_are_the_references(case):
     grad = torch.randn_like(result)
 
     def loss(*arguments):
-        return (getattr(ref, case)(*arguments, **named) * grad.cpu().numpy()).sum()
+        return (getattr(ref, case.split()[0])(*arguments, **named) * grad.cpu().numpy()).sum()
 
     for ours, expected in zip(torch.autograd.grad(result, inputs, grad), jax.grad(loss, WITH_GRADIENT[case])(*host)):
         np.testing.assert_allclose(ours.cpu(), expected, rtol=1e-5, atol=1e-5)
@@ -185,6 +194,14 @@ def test_linear_has_a_second_derivative():
     torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], torch.ones_like(x) @ dense.T @ dense)
 
 
+def test_expert_linear_has_a_second_derivative():
+    x, w = floats(2, 64, requires_grad=True), weights(3, 6, 64)
+    y = kernels.expert_linear(x, w, integers([2], [2]))
+    (first,) = torch.autograd.grad(y.square().sum() / 2, x, create_graph=True)
+    dense = kernels.dequantize(w)[2]
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], torch.ones_like(x) @ dense.T @ dense)
+
+
 def test_tail_rope_does_not_hide_a_gradient_that_has_overflowed():
     x, grad = floats(1, 1, 1, 6, requires_grad=True), floats(1, 1, 1, 6)
     grad[..., 0] = grad[..., 5] = math.inf
@@ -193,7 +210,7 @@ def test_tail_rope_does_not_hide_a_gradient_that_has_overflowed():
 
 
 @pytest.mark.parametrize(
-    "case", ["expert_linear", "softmax_topk", "softmax_topk_dense", "attention", "attention_partial", "merge_attention"]
+    "case", ["softmax_topk", "softmax_topk_dense", "attention", "attention_partial", "merge_attention"]
 )
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_op_without_a_gradient_says_so_in_the_backward_pass(case, compiled):
@@ -208,7 +225,7 @@ def test_an_op_without_a_gradient_says_so_in_the_backward_pass(case, compiled):
 def test_scales_and_frequencies_have_no_gradient():
     w = weights(6, 64)
     w.arrays["code"].requires_grad_()
-    with pytest.raises(NotImplementedError, match="linear: the kernels have no gradient for code"):
+    with pytest.raises(NotImplementedError, match=r"linear: the kernels have no gradient for w\.code"):
         kernels.linear(floats(64), w).sum().backward()
     with pytest.raises(NotImplementedError, match="no gradient for frequencies"):
         kernels.tail_rope(floats(1, 1, 1, 4), integers(3), floats(2, requires_grad=True)).sum().backward()

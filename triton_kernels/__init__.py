@@ -1,13 +1,11 @@
 """The ops as Triton kernels, on torch tensors. CUDA tensors run compiled, CPU tensors through Triton's interpreter."""
 
-from lowbit.torch_ops import TorchOps
 from lowbit.triton_kernels.attention import attention, attention_partial
 from lowbit.triton_kernels.dequantize import dequantize
 from lowbit.triton_kernels.expert_linear import expert_linear
 from lowbit.triton_kernels.linear import linear
 from lowbit.triton_kernels.merge_attention import merge_attention
 from lowbit.triton_kernels.quantize import quantize
-from lowbit.triton_kernels.repeat import repeatable
 from lowbit.triton_kernels.rmsnorm_rope import rmsnorm_rope
 from lowbit.triton_kernels.softmax_topk import softmax_topk, softmax_topk_dense
 from lowbit.triton_kernels.tail_rope import tail_rope
@@ -25,16 +23,3 @@ __all__ = [
     "softmax_topk_dense",
     "tail_rope",
 ]
-
-_ops = TorchOps("lowbit_triton")
-attention = _ops.register(repeatable(attention))
-attention_partial = _ops.register(repeatable(attention_partial))
-dequantize = _ops.register(repeatable(dequantize))
-expert_linear = _ops.register(repeatable(expert_linear))
-linear = _ops.register(repeatable(linear))
-merge_attention = _ops.register(merge_attention)
-quantize = _ops.register(quantize)
-rmsnorm_rope = _ops.register(repeatable(rmsnorm_rope))
-softmax_topk = _ops.register(repeatable(softmax_topk))
-softmax_topk_dense = _ops.register(repeatable(softmax_topk_dense))
-tail_rope = _ops.register(repeatable(tail_rope))

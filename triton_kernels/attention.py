@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.flash import specialised
 from lowbit.triton_kernels.flash.plan import FEW_ROWS, MANY_ROWS, Tiles, choose_tiles, make_plan, needs_float32
 from lowbit.triton_kernels.flash.portable import attend
 from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch, room_for_splits
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides, card, is_hopper, launch
-from lowbit.triton_kernels.merge_attention import Partial, new_partial
+from lowbit.triton_kernels.launch import broadcast_strides, card, is_hopper, launch
+from lowbit.triton_kernels.merge_attention import Partial
 
 RangeEnd = torch.Tensor | int | None
 
@@ -22,56 +21,28 @@ LEAST_GAIN = 2.0**-100
 SHORT_KEYS = 512
 
 
-def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    *,
-    first: RangeEnd = None,
-    last: RangeEnd = None,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-) -> torch.Tensor:
-    """Each query attends to the keys `first ≤ j ≤ last`, causal by default. Tensors are `[batch, seq, heads, dim]`."""
-    checks.attention(q, k, v, first, last, scale, soft_cap)
-    device = common_device("attention", DEVICE_KINDS, q=q, k=k, v=v, first=first, last=last)
-    batch, q_len, heads, _ = q.shape
-    out = q.new_empty(batch, q_len, heads, v.shape[3])
-    _attend(device, q, k, v, (out,), first, last, scale, soft_cap)
-    return out
+@ops.attention.implement("triton")
+def attention(out: torch.Tensor, *arguments: Any) -> None:
+    _attend((out,), *arguments)
 
 
-def attention_partial(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    *,
-    first: RangeEnd = None,
-    last: torch.Tensor | int,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-) -> Partial:
-    """`attention` over some of the keys, as the float32 `(out, max_logit, exp_sum)` that `merge_attention` takes."""
-    checks.attention_partial(q, k, v, first, last, scale, soft_cap)
-    device = common_device("attention_partial", DEVICE_KINDS, q=q, k=k, v=v, first=first, last=last)
-    partial = new_partial(q, (*q.shape[:3], v.shape[3]))
-    _attend(device, q, k, v, partial, first, last, scale, soft_cap)
-    return partial
+@ops.attention_partial.implement("triton")
+def attention_partial(partial: Partial, *arguments: Any) -> None:
+    _attend(partial, *arguments)
 
 
 def _attend(
-    device: torch.device,
+    results: tuple[torch.Tensor, ...],
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    results: tuple[torch.Tensor, ...],
     first: RangeEnd,
     last: RangeEnd,
     scale: float | None,
     soft_cap: float | None,
 ) -> None:
     (batch, q_len, heads, dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
-    rows = batch * q_len * heads
+    rows, device = batch * q_len * heads, q.device
     if not rows:
         return
     gpu, group = card(device), heads // kv_heads

@@ -1,36 +1,30 @@
 """Packed weights as floats."""
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
-from lowbit.torch_checks import common_device, torch_dtype
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode
-from lowbit.triton_kernels.launch import DEVICE_KINDS, launch
+from lowbit.triton_kernels.launch import launch
 
 THREADS, RUNS = 128, 4
 LARGEST_TILE = THREADS * RUNS * 8
 
 
-def dequantize(w: QuantizedTensor, out_dtype: Any = torch.float32, *, rows: torch.Tensor | None = None) -> torch.Tensor:
-    """Decode `w`, or only the given rows of a matrix. A row out of range gives zeros."""
-    shape = checks.dequantize(w, out_dtype, rows)
-    device = common_device("dequantize", DEVICE_KINDS, w=w, rows=rows)
-    out = torch.empty(shape, dtype=torch_dtype(out_dtype), device=device)
+@ops.dequantize.implement("triton")
+def dequantize(out: torch.Tensor, w: QuantizedTensor, out_dtype: str, rows: torch.Tensor | None) -> None:
     if rows is None:
         decode_into(out, w, 0)
     elif w.shape[0] == 0:
         out.zero_()
     else:
         _launch(out, w, w.shape[1], rows.contiguous(), 0, w.shape[1])
-    return out
 
 
 def decode_into(out: torch.Tensor, w: QuantizedTensor, start: int) -> None:

@@ -4,27 +4,20 @@ import torch
 import triton
 import triton.language as tl
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
-from lowbit.torch_checks import common_device
-from lowbit.triton_kernels.launch import DEVICE_KINDS, launch
+from lowbit.triton_kernels.launch import launch
 from lowbit.triton_kernels.matmul import cuda_cores, tensor_cores
 from lowbit.triton_kernels.matmul.operands import Routing, output
 
 
-def expert_linear(x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> torch.Tensor:
-    """`linear` with each slot's expert, for `w` of shape `[n_experts, n, k]`. An index out of range gives zeros.
-
-    `experts` is `[tokens, top_k]`, and `x` is `[tokens, k]` or `[tokens, top_k, k]`.
-    """
-    shape = checks.expert_linear(x, w, experts)
-    common_device("expert_linear", DEVICE_KINDS, x=x, w=w, experts=experts)
-    y = x.new_empty(shape)
+@ops.expert_linear.implement("triton")
+def expert_linear(y: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> None:
     if y.numel() == 0:
-        return y
+        return
     (n_experts, n, k), slots = w.shape, experts.numel()
-    experts, slots_per_row = experts.contiguous(), shape[1] if x.ndim == 2 else 1
+    experts, slots_per_row = experts.contiguous(), y.shape[1] if x.ndim == 2 else 1
     x, out = x.flatten(0, -2), output(y.view(slots, n), None)
 
     # Sorting the slots by expert pays once several share one.
@@ -36,7 +29,6 @@ def expert_linear(x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) ->
         multiply, tokens = tensor_cores.multiply, tensor_cores.tile_tokens(w, cdiv(slots, n_experts))
     order = _order(experts, n_experts, tokens) if tokens > 1 else None
     multiply(x, w, out, tokens, Routing(experts, n_experts, slots_per_row, order))
-    return y
 
 
 def _order(experts: torch.Tensor, n_experts: int, tokens: int) -> torch.Tensor:

@@ -2,35 +2,21 @@
 
 import torch
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.tensor import QuantizedTensor
-from lowbit.torch_checks import common_device, writable
 from lowbit.torch_matrices import as_matrix, copy_back
 from lowbit.triton_kernels.formats.staging import can_stage
-from lowbit.triton_kernels.launch import DEVICE_KINDS
 from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tensor_cores
 from lowbit.triton_kernels.matmul.operands import SMALLEST_LAYER, output
 
 MOST_TILED_ROWS, MOST_FLOAT32_ROWS = 128, 64
 
 
-def linear(
-    x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`x · dequantize(w)ᵀ + bias` in the dtype of `x`, for `w` of shape `[n, k]`. `out` may have any strides."""
-    shape = checks.linear(x, w, bias, out)
-    common_device("linear", DEVICE_KINDS, x=x, w=w, bias=bias, out=out)
-    if out is None:
-        out = x.new_empty(shape)
-    else:
-        writable("linear", out, x=x, w=w, bias=bias)
-    if len(shape) == 2:
-        _multiply(x, w, bias, out)
-        return out
+@ops.linear.implement("triton")
+def linear(out: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None) -> None:
     y = as_matrix(out)
     _multiply(as_matrix(x), w, bias, y)
     copy_back(out, y)
-    return out
 
 
 def _multiply(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, y: torch.Tensor) -> None:

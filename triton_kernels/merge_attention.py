@@ -6,11 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.torch_checks import common_device
 from lowbit.triton_kernels.intrinsics import INF, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, launch, next_power_of_2
+from lowbit.triton_kernels.launch import launch, next_power_of_2
 
 Partial = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -18,15 +17,14 @@ MOST_PARTIALS = 8  # in one launch. Each count is a compiled kernel, so more are
 TILE_ELEMENTS = 1024
 
 
-def merge_attention(partials: Sequence[Sequence[torch.Tensor]]) -> Partial:
-    """The `(out, max_logit, exp_sum)` over all the keys of `partials`, which are such triples too."""
-    checks.merge_attention(partials)
-    named = {f"partials[{i}][{j}]": x for i, partial in enumerate(partials) for j, x in enumerate(partial)}
-    device = common_device("merge_attention", DEVICE_KINDS, **named)
+@ops.merge_attention.implement("triton")
+def merge_attention(results: Partial, partials: Sequence[Sequence[torch.Tensor]]) -> None:
+    device = results[0].device
     merged = _merge(device, partials[:MOST_PARTIALS])
     for start in range(MOST_PARTIALS, len(partials), MOST_PARTIALS - 1):
         merged = _merge(device, [merged, *partials[start : start + MOST_PARTIALS - 1]])
-    return merged
+    for result, value in zip(results, merged):
+        result.copy_(value)
 
 
 def new_partial(like: torch.Tensor, shape: Sequence[int]) -> Partial:

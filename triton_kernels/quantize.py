@@ -8,29 +8,26 @@ import torch
 import triton
 import triton.language as tl
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.formats import TABLE_FORMATS, BlockFormat, TableFormat
+from lowbit.formats import TABLE_FORMATS, BlockFormat, TableFormat, find_format
+from lowbit.ops.quantize import has_quantize_kernel
 from lowbit.tensor import QuantizedTensor
-from lowbit.torch_checks import common_device
-from lowbit.triton_kernels.launch import DEVICE_KINDS, launch
+from lowbit.triton_kernels.launch import launch
 
 TILE = 2048  # weights per program, unless one block is more
 
 
+@ops.quantize.implement("triton")
 def quantize(
-    x: torch.Tensor,
-    format: str,
-    *,
-    block_size: int | None = None,
-    nested: bool = False,
-    code: torch.Tensor | None = None,
-    importance: torch.Tensor | None = None,
-) -> QuantizedTensor:
-    """Pack `x` as `nf4`, `fp4`, `int8`, `q4_0` or `q8_0`. See `lowbit.ref.quantize`, which has every format."""
-    found, block_size = checks.quantize(x, format, block_size, nested, code, importance)
-    checks.has_quantize_kernel(found.name)
-    common_device("quantize", DEVICE_KINDS, x=x, code=code)
+    w: QuantizedTensor, x: torch.Tensor, format: str, block_size: int | None, nested: bool, code: Any, importance: Any
+) -> None:
+    has_quantize_kernel(w.format)
+    for name, array in _quantize(x, find_format(format, "quantize"), w.block_size, nested, code).arrays.items():
+        w.arrays[name].copy_(array)
+
+
+def _quantize(x: torch.Tensor, found: Any, block_size: int, nested: bool, code: Any) -> QuantizedTensor:
     x = x.detach().contiguous()
     if isinstance(found, BlockFormat):
         return _quantize_blocks(x, found)

@@ -4,36 +4,31 @@ import torch
 import triton
 import triton.language as tl
 
-from lowbit import checks
-from lowbit.torch_checks import common_device
+from lowbit import ops
 from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides
+from lowbit.triton_kernels.launch import broadcast_strides
 from lowbit.triton_kernels.rotary import (
     launch_over_heads,
     load_angles,
     load_channels,
     locate,
-    new_output,
     rotate,
     store_channels,
 )
 
 
+@ops.rmsnorm_rope.implement("triton")
 def rmsnorm_rope(
+    out: torch.Tensor,
     x: torch.Tensor,
     weight: torch.Tensor | None,
     positions: torch.Tensor,
     frequencies: torch.Tensor,
-    *,
-    eps: float = 1e-6,
-    weight_offset: float = 0.0,
-    scale: float = 1.0,
-    out_dtype: torch.dtype | None = None,
-) -> torch.Tensor:
-    """Normalise each head of `x [batch, seq, heads, dim]` unless `weight` is None, scale it, and rotate it."""
-    checks.rmsnorm_rope(x, weight, positions, frequencies, eps, weight_offset, scale, out_dtype)
-    common_device("rmsnorm_rope", DEVICE_KINDS, x=x, weight=weight, positions=positions, frequencies=frequencies)
-    out = new_output(x, out_dtype)
+    eps: float,
+    weight_offset: float,
+    scale: float,
+    out_dtype: str | None,
+) -> None:
     launch_over_heads(
         _rmsnorm_rope,
         x,
@@ -42,7 +37,6 @@ def rmsnorm_rope(
         *(x.stride(), 0 if weight is None else weight.stride(0), *broadcast_strides(positions), frequencies.stride(0)),
         *(x.shape[1], float(eps), float(weight_offset), float(scale)),
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["positions", "position_batch_stride", "position_stride", "seq"])

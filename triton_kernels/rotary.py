@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
-from lowbit.torch_checks import torch_dtype
 from lowbit.triton_kernels.intrinsics import padded
 from lowbit.triton_kernels.launch import launch, next_power_of_2
 
@@ -33,11 +32,6 @@ def _tile(many_tokens: bool, heads: int, dim: int) -> tuple[int, int]:
     if many_tokens:
         return min(next_power_of_2(heads), max(1, per_warp // width)), min(16, max(1, width // per_warp))
     return 1, min(16, max(1, width // 512))
-
-
-def new_output(x: torch.Tensor, out_dtype: torch.dtype | None) -> torch.Tensor:
-    dtype = None if out_dtype is None else torch_dtype(out_dtype)
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 @triton.jit

@@ -10,47 +10,30 @@ import torch
 import triton
 import triton.language as tl
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.torch_checks import common_device, writable
+from lowbit.ops.softmax_topk import MAX_EXPERTS
 from lowbit.torch_matrices import as_matrix, copy_back
 from lowbit.triton_kernels.intrinsics import INF, padded, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, launch, next_power_of_2
+from lowbit.triton_kernels.launch import launch, next_power_of_2
 
 MANY_ROWS = 512
-INDEX_BITS = tl.constexpr((checks.MAX_EXPERTS - 1).bit_length())
-INDEX_MASK = tl.constexpr(checks.MAX_EXPERTS - 1)
+INDEX_BITS = tl.constexpr((MAX_EXPERTS - 1).bit_length())
+INDEX_MASK = tl.constexpr(MAX_EXPERTS - 1)
 SIGN_BIT = tl.constexpr(0x80000000)
 QUIET_NAN = tl.constexpr(0x7FC00000)
 
 
-def softmax_topk(
-    logits: torch.Tensor, k: int, *, ties: str = "last", renormalize: bool = True
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The float32 weights and int32 indices of each row's `k` best experts, best first."""
-    checks.softmax_topk(logits, k, ties)
-    device = common_device("softmax_topk", DEVICE_KINDS, logits=logits)
-    shape = (*logits.shape[:-1], k)
-    weights, indices = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
-    _route(_compact, device, as_matrix(logits), (weights, indices), k, ties, renormalize)
-    return weights, indices
+@ops.softmax_topk.implement("triton")
+def softmax_topk(results: tuple[torch.Tensor, ...], logits: torch.Tensor, k: int, ties: str, renormalize: bool) -> None:
+    _route(_compact, logits.device, as_matrix(logits), results, k, ties, renormalize)
 
 
-def softmax_topk_dense(
-    logits: torch.Tensor, k: int, *, ties: str = "last", renormalize: bool = True, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """The weights of `softmax_topk` scattered into zeros, in the shape and dtype of `logits`, which `out` may be."""
-    checks.softmax_topk_dense(logits, k, ties, out)
-    device = common_device("softmax_topk_dense", DEVICE_KINDS, logits=logits, out=out)
-    if out is None:
-        out = logits.new_empty(logits.shape)
-    else:
-        in_place = out.data_ptr() == logits.data_ptr() and out.stride() == logits.stride()
-        writable("softmax_topk_dense", out, logits=None if in_place else logits)
+@ops.softmax_topk_dense.implement("triton")
+def softmax_topk_dense(out: torch.Tensor, logits: torch.Tensor, k: int, ties: str, renormalize: bool) -> None:
     rows = as_matrix(out)
-    _route(_dense, device, as_matrix(logits), (rows, rows.stride()), k, ties, renormalize)
+    _route(_dense, out.device, as_matrix(logits), (rows, rows.stride()), k, ties, renormalize)
     copy_back(out, rows)
-    return out
 
 
 def _route(

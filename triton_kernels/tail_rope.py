@@ -4,37 +4,31 @@ import torch
 import triton
 import triton.language as tl
 
-from lowbit import checks
-from lowbit.torch_checks import common_device
+from lowbit import ops
 from lowbit.triton_kernels.intrinsics import is_finite, padded, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import DEVICE_KINDS, broadcast_strides
+from lowbit.triton_kernels.launch import broadcast_strides
 from lowbit.triton_kernels.rotary import (
     launch_over_heads,
     load_angles,
     load_channels,
     locate,
-    new_output,
     rotate,
     store_channels,
 )
 
 
+@ops.tail_rope.implement("triton")
 def tail_rope(
+    out: torch.Tensor,
     x: torch.Tensor,
     positions: torch.Tensor,
     frequencies: torch.Tensor,
-    *,
-    inverse: bool = False,
-    out_dtype: torch.dtype | None = None,
-) -> torch.Tensor:
-    """Rotate adjacent channels at the end of each head of `x [batch, seq, heads, dim]`. Non-finite inputs give 0."""
-    checks.tail_rope(x, positions, frequencies, out_dtype)
-    common_device("tail_rope", DEVICE_KINDS, x=x, positions=positions, frequencies=frequencies)
-    out = new_output(x, out_dtype)
+    inverse: bool,
+    out_dtype: str | None,
+) -> None:
     strides = x.stride(), *broadcast_strides(positions), frequencies.stride(0)
     direction = -1.0 if inverse else 1.0
     launch_over_heads(_tail_rope, x, len(frequencies), positions, frequencies, out, *strides, x.shape[1], direction)
-    return out
 
 
 @triton.jit(do_not_specialize=["positions", "position_batch_stride", "position_stride", "seq"])

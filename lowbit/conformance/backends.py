@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import torch
 
-from lowbit.checks import KERNEL_FORMATS
 from lowbit.conformance.calls import BrokenContract, PlacedCall, call_on_jax, with_guarded_allocations
 from lowbit.conformance.case import Case, arrays_in
 from lowbit.conformance.op import Expected, Op
 from lowbit.conformance.ops import OPS
+from lowbit.ops.quantize import KERNEL_FORMATS
 
 BACKENDS = ("ref", "triton", "metal")
 _VALID = f"A backend is one of {', '.join(BACKENDS)}, a module's name, or a path to a .py file."

@@ -14,7 +14,7 @@ from lowbit.conformance.case import IN_PLACE, Case, arrays_in, map_arrays
 from lowbit.conformance.memory import GuardedAllocations, Placed, place, reserve
 from lowbit.conformance.op import Expected, Op
 from lowbit.conformance.verdict import Failure
-from lowbit.torch_checks import torch_dtype
+from lowbit.frameworks.torch_checks import torch_dtype
 
 
 class BrokenContract(Exception):

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowbit import checks, ref
-from lowbit.arrays import FLOATS, describe, dtype_name, is_array
+from lowbit import ops, ref
+from lowbit.arrays import FLOATS, describe, dtype_name
 from lowbit.conformance.draw import Draw, Refill
 from lowbit.conformance.memory import LAYOUTS, WRITABLE_LAYOUTS
 from lowbit.conformance.op import Arguments, Op
+from lowbit.ops.trees import map_arrays
 from lowbit.tensor import QuantizedTensor
 
 IN_PLACE = "in place"
@@ -90,9 +91,9 @@ class Case:
 
     def validate(self, op: Op) -> None:
         """Raise ValueError or TypeError unless every backend should accept the call."""
-        call, check = inspect.signature(getattr(ref, op.name)).bind(**self.arguments), getattr(checks, op.name)
+        call = inspect.signature(getattr(ref, op.name)).bind(**self.arguments)
         call.apply_defaults()
-        check(**{name: call.arguments.get(name) for name in inspect.signature(check).parameters})
+        ops.OPS[op.name].check(list(call.arguments.values()))
         outs = (None, *WRITABLE_LAYOUTS * op.takes_out, *[IN_PLACE] * bool(op.in_place))
         if not set(self.layouts.values()) <= set(LAYOUTS) or self.out not in outs:
             raise ValueError(f"{op.name} has no layouts {self.layouts} with out {self.out!r}.")
@@ -138,18 +139,6 @@ def draw_case(op: Op, format: str, seed: int, index: int, refill: int = 0) -> Ca
     case = Case(op.name, format, label, arguments, layouts, out, graph=index % 4 == 1 and not refill)
     # Rounding to 16 bits mostly hides a change in the order of a sum.
     return replace(case, repeat=draw.chance(0.35 if case.dtype == "float32" else 0.1))
-
-
-def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with every array in it converted."""
-    if isinstance(value, QuantizedTensor):
-        return value.map(convert)
-    if isinstance(value, dict):
-        return {name: map_arrays(convert, item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_arrays(convert, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return convert(value) if is_array(value) and not isinstance(value, type | np.generic) else value
 
 
 def arrays_in(value: Any, *, packed: bool = True) -> list[Any]:

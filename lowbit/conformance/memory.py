@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lowbit.arrays import describe, to_torch
-from lowbit.torch_checks import torch_dtype
+from lowbit.frameworks.torch_checks import torch_dtype
 
 # contiguous   as allocated
 # misaligned   buffer[1:].view(shape)

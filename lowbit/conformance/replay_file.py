@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowbit.arrays import FLOATS
-from lowbit.checks import INTEGERS
 from lowbit.conformance.case import Case, Tiling
 from lowbit.conformance.ops import OPS
 from lowbit.formats import BLOCK_FORMATS
+from lowbit.ops.checks import INTEGERS
 from lowbit.tensor import QuantizedTensor
 
 KIND, VERSION = "lowbit replay", 1

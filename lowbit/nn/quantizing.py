@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from lowbit import checks
+from lowbit import ops
 from lowbit.arrays import describe
 from lowbit.formats import TABLE_FORMATS, find_format
 from lowbit.nn import surgery
 from lowbit.nn.backends import check_backend, kernels_for
 from lowbit.nn.packed import PackedWeight
+from lowbit.ops.quantize import KERNEL_FORMATS, SEARCHED_FORMATS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -116,10 +117,10 @@ def _job(
         "block_size": block_size if has_table else None,
         "nested": nested and has_table,
         "code": None,
-        "importance": importance if format in checks.SEARCHED_FORMATS else None,
+        "importance": importance if format in SEARCHED_FORMATS else None,
     }
     try:
-        checks.quantize(weight, format, **options)
+        ops.quantize.definition(weight, format, **options)
     except (TypeError, ValueError) as error:
         raise type(error)(f"quantize_model, at {name}: {error}") from None
     return _Job(weight, format, options)
@@ -131,7 +132,7 @@ def _identity(job: _Job) -> Hashable:
 
 
 def _pack(job: _Job, backend: str | None) -> PackedWeight:
-    if job.format in checks.KERNEL_FORMATS:
+    if job.format in KERNEL_FORMATS:
         quantize = kernels_for(job.weight, backend).quantize
     else:
         from lowbit import ref  # late, since it brings in JAX

@@ -5,11 +5,11 @@ import itertools
 
 import pytest
 
-from lowbit.checks import KERNEL_FORMATS
 from lowbit.conformance.case import Recipe, arrays_in, draw_case
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import profile_cases
 from lowbit.conformance.schedule import Schedule
+from lowbit.ops.quantize import KERNEL_FORMATS
 
 
 def digests(profile="quick", ops=tuple(OPS), formats=(), seed=0, count=None):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lowbit import checks, code_tables, metal_kernels
+from lowbit import code_tables, metal_kernels
 from lowbit.arrays import dtype_name, to_torch
 from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import map_arrays
@@ -18,6 +18,9 @@ from lowbit.metal_kernels.export import export
 from lowbit.metal_kernels.launch import Shader
 from lowbit.metal_kernels.operands import ELEMENT_TYPES
 from lowbit.metal_kernels.sources import SHADERS, host_name, shader_constant, shader_source
+from lowbit.ops import checks
+from lowbit.ops.attention import MAX_HEAD_SIZE
+from lowbit.ops.softmax_topk import MAX_EXPERTS
 
 
 def test_blocks_and_tables_are_those_of_the_format_table(evaluate):
@@ -37,8 +40,8 @@ def test_element_types_are_numbered_alike_and_cover_the_checks():
 
 
 def test_arrays_are_as_large_as_the_checks_allow():
-    assert shader_constant("attention.metal", "MAX_HEAD_SIZE") == checks.MAX_HEAD_SIZE
-    assert shader_constant("softmax_topk.metal", "MAX_EXPERTS") == checks.MAX_EXPERTS
+    assert shader_constant("attention.metal", "MAX_HEAD_SIZE") == MAX_HEAD_SIZE
+    assert shader_constant("softmax_topk.metal", "MAX_EXPERTS") == MAX_EXPERTS
 
 
 def test_every_kernel_has_a_launcher():

@@ -1,11 +1,16 @@
 """Every backend refuses the same calls with the same words."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lowbit import QuantizedTensor
+from lowbit.frameworks.torch_checks import check_writable, common_device
 
 X, POSITIONS, FREQUENCIES = np.zeros((2, 3, 4, 8), np.float32), np.zeros(3, np.int32), np.zeros(2, np.float32)
 PARTIAL = X, X[..., 0], X[..., 0]
@@ -58,3 +63,55 @@ def test_a_numpy_scalar_is_a_number_to_the_kernels_and_never_an_array(kernels):
     ):
         with pytest.raises(TypeError, match="must hold a torch tensor"):
             call()
+
+
+def test_out_may_not_overlap_an_input_through_another_storage(kernels):
+    memory = torch.zeros(3, 32, device=kernels.device)
+    x, out = torch.from_dlpack(memory[:2]), torch.from_dlpack(memory[1:, :2])
+    with pytest.raises(ValueError, match="linear: out overlaps x"):
+        kernels.module.linear(x, kernels.put(W), out=out)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_out_may_not_overlap_itself(kernels, requires_grad):
+    x = torch.zeros(4, 32, device=kernels.device, requires_grad=requires_grad)
+    with pytest.raises(ValueError, match=re.escape("linear: out repeats memory (strides [1, 1])")):
+        kernels.module.linear(x, kernels.put(W), out=torch.zeros(5, device=kernels.device).unfold(0, 2, 1))
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 13)), max_size=4))
+def test_exactly_the_layouts_that_repeat_an_address_are_refused(axes):
+    view = torch.arange(200).as_strided([size for size, _ in axes], [stride for _, stride in axes])
+    try:
+        check_writable("op", "out", view, [])
+    except ValueError:
+        assert len(view.unique()) < view.numel()
+    else:
+        assert len(view.unique()) == view.numel()
+
+
+def test_lazy_tensors_are_read_and_written_by_their_values(kernels):
+    def lazily_negated(values):
+        values = torch.tensor(values, device=kernels.device)
+        return torch.complex(values, -values).conj().imag
+
+    route, logits = kernels.module.softmax_topk_dense, lazily_negated([1.0, 2, 3])
+    assert logits.is_neg()
+    assert route(logits, 1).tolist() == [0, 0, 1]
+    assert route(logits.clone(), 1, out=lazily_negated([9.0, 9, 9])).tolist() == [0, 0, 1]
+    assert route(torch._efficientzerotensor(2, device=kernels.device), 2).tolist() == [0.5, 0.5]
+    w = kernels.module.quantize(torch.ones(1, 64, device=kernels.device), "nf4")
+    w.arrays["absmax"] = lazily_negated([2.0])
+    assert kernels.module.dequantize(w).eq(2).all()
+
+
+def test_a_sparse_tensor_is_refused(kernels):
+    with pytest.raises(TypeError, match=re.escape("softmax_topk: logits has layout torch.sparse_coo")):
+        kernels.module.softmax_topk(torch.eye(2, device=kernels.device).to_sparse(), 1)
+
+
+def test_a_rocm_device_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    x = mock.Mock(torch.Tensor, layout=torch.strided, device=torch.device("cuda:0"))
+    with pytest.raises(ValueError, match="linear: x is on cuda:0, an AMD GPU under ROCm"):
+        common_device("linear", ["cuda"], [("x", x)])

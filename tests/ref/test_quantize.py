@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lowbit import ref
-from lowbit.checks import SEARCHED_FORMATS
+from lowbit.ops.quantize import SEARCHED_FORMATS
 
 X = np.random.default_rng(0).standard_normal((64, 512), np.float32)
 

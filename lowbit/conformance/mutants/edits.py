@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from lowbit.conformance.backends import Backend
 from lowbit.conformance.mutants.kernels import slips
+from lowbit.ops.definition import PACKAGES, Op
 
 _KERNELS = "lowbit.conformance.mutants.kernels"
 _NUMPY_FILES = {
@@ -96,8 +98,15 @@ def _fresh(name: str, source: str | None = None) -> ModuleType:
         # Triton reads a kernel's text back through `inspect`, which looks here.
         file = f"{file} (edit {hash(source):x})"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    exec(compile(source, file, "exec"), vars(module))
+    with mock.patch.object(Op, "implement", _implement_privately):
+        exec(compile(source, file, "exec"), vars(module))
     return module
+
+
+def _implement_privately(op: Op[...], backend: str) -> Any:
+    """As `Op.implement`, but the backend keeps its own function."""
+    eager = importlib.import_module(f"{PACKAGES[backend]}.backend").BACKEND.eager
+    return lambda implementation: op.public_function(eager(op, implementation), with_out=True)
 
 
 def _import_over(module: ModuleType, importers: Sequence[str]) -> ModuleType:

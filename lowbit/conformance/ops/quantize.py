@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from lowbit import ref
-from lowbit.checks import SEARCHED_FORMATS
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw, narrow
 from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import whole_blocks
 from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL
 from lowbit.formats import BLOCK_FORMATS, DEFAULT_TABLE_BLOCK_SIZE, FORMATS, TABLE_BLOCK_SIZES, TABLE_FORMATS
+from lowbit.ops.quantize import SEARCHED_FORMATS
 from lowbit.ref.formats import factors, table_scales
 from lowbit.ref.ggml_blocks import PACKINGS
 from lowbit.ref.rounding import SMALLEST_HALF

@@ -1,0 +1,1 @@
+"""Makes ops native to a framework: allocation, device checks, gradients and tracing."""

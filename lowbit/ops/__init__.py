@@ -1,0 +1,32 @@
+"""Each op's signature, docstring, checks and result shapes. Every backend derives its public function from these."""
+
+from lowbit.ops.attention import attention, attention_partial
+from lowbit.ops.definition import OPS, Array, DType, Op, Spec, op
+from lowbit.ops.dequantize import dequantize
+from lowbit.ops.expert_linear import expert_linear
+from lowbit.ops.linear import linear
+from lowbit.ops.merge_attention import merge_attention
+from lowbit.ops.quantize import quantize
+from lowbit.ops.rmsnorm_rope import rmsnorm_rope
+from lowbit.ops.softmax_topk import softmax_topk, softmax_topk_dense
+from lowbit.ops.tail_rope import tail_rope
+
+__all__ = [
+    "OPS",
+    "Array",
+    "DType",
+    "Op",
+    "Spec",
+    "attention",
+    "attention_partial",
+    "dequantize",
+    "expert_linear",
+    "linear",
+    "merge_attention",
+    "op",
+    "quantize",
+    "rmsnorm_rope",
+    "softmax_topk",
+    "softmax_topk_dense",
+    "tail_rope",
+]
