@@ -33,7 +33,7 @@ def compare(model: Any, baseline: Any, text: str | Tensor, *, tokenizer: Any = N
     """Scores two causal language models, which may be on different devices, on windows of `context` tokens.
 
     `text` is a string, or token ids `[tokens]` or `[batch, tokens]`. A string goes through `tokenizer`, which by
-    default is loaded from where `model` came from.
+    default is loaded from where `model` came from. If the ids start with BOS, so does each window.
     """
     check_language_model("compare", "model", model)
     check_language_model("compare", "baseline", baseline)

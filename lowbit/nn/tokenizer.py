@@ -1,17 +1,176 @@
-"""The tokenizer that a GGUF file holds."""
+"""Builds the tokenizer of a GGUF file with the `tokenizers` library, so that it gives llama.cpp's ids."""
 
 import os
-from pathlib import Path
+import re
+import warnings
 from typing import Any
 
 from lowbit.io import load_gguf
+from lowbit.nn.metadata import Metadata
+from lowbit.nn.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from lowbit.nn.vocabulary import TokenType, Vocabulary
+
+_SPACE = "▁"  # SentencePiece's
+_MARKERS = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+_ATTRIBUTES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_MAX_PIECE_LENGTH = 2**10  # the search for a piece's merges is quadratic; real pieces have at most 48 characters
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
-    """The transformers tokenizer that a GGUF file holds."""
-    from transformers import AutoTokenizer
+    """The transformers tokenizer of a GGUF file, with its chat templates. It pads on the left, as `generate` needs.
+
+    Raises:
+        ValueError: The file has no tokenizer, a damaged one, or one of a kind that lowbit lacks.
+    """
+    from transformers import PreTrainedTokenizerFast
 
     weights = load_gguf(path)
-    if "tokenizer.ggml.tokens" not in weights.metadata:
-        raise ValueError(f"{path}: the file holds no tokenizer.")
-    return AutoTokenizer.from_pretrained(Path(path).parent, gguf_file=Path(path).name)
+    vocabulary = Vocabulary(weights)
+    metadata = vocabulary.metadata
+    if not vocabulary.tokens:
+        raise metadata.error("the file holds no tokenizer.")
+    if len(vocabulary.ids) < len(vocabulary.tokens):
+        repeated = next(text for index, text in enumerate(vocabulary.tokens) if vocabulary.ids[text] != index)
+        raise metadata.error(f"the vocabulary has the token {repeated!r:.100} twice.")
+
+    if metadata.text("model") == "llama":
+        backend, add_bos = _sentencepiece(vocabulary), True
+    elif metadata.text("model") == "gpt2":
+        rules = _pre_tokenizer(metadata)
+        backend, add_bos = _byte_level(vocabulary, rules), rules.add_bos
+    else:
+        raise metadata.wrong("model", "llama (SentencePiece) or gpt2 (byte-level BPE)")
+    add_bos = metadata.flag("add_bos_token", add_bos)
+    _add_markers(backend, vocabulary)
+    backend.post_processor = _framing(vocabulary, add_bos, metadata.flag("add_eos_token", False))
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, padding_side="left")
+    # Given to the constructor, an ordinary token would become a marker, and be cut out of the words that contain it.
+    for role, attribute in _ATTRIBUTES.items():
+        index = vocabulary.roles.get(role)
+        if index is not None and (
+            vocabulary.types[index] in _MARKERS or metadata.value(f"{role}_token_id", -1) == index
+        ):
+            setattr(tokenizer, attribute, vocabulary.tokens[index])
+    tokenizer.chat_template = _chat_templates(Metadata(weights), tokenizer.bos_token if add_bos else None)
+    return tokenizer
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Any:
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    unknown = vocabulary.tokens[vocabulary.roles["unknown"]]
+    backend = Tokenizer(models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True))
+    encoding = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if vocabulary.metadata.flag("add_space_prefix", True):  # at the start, and after each marker
+        encoding.append(normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    return backend
+
+
+def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the piece with the best score, and the leftmost in a tie.
+
+    Ranks cannot tie, so tied pieces go by id, which is the order that they were learnt in. In a run of spaces, where
+    all scores tie, the longest left half goes first: that grows the run from its left end.
+    """
+    ids, scores, ranked = vocabulary.ids, vocabulary.per_token("scores", (float, int), 0.0), []
+    for piece, index in ids.items():
+        if len(piece) > _MAX_PIECE_LENGTH:
+            raise vocabulary.metadata.error(
+                f"token {index} is longer than the limit of {_MAX_PIECE_LENGTH} characters."
+            )
+        order = index if piece.strip(piece[0]) else -1
+        cuts = (cut for cut in range(1, len(piece)) if piece[:cut] in ids and piece[cut:] in ids)
+        ranked += [(-scores[index], order, -cut, piece[:cut], piece[cut:]) for cut in cuts]
+    return [merge[-2:] for merge in sorted(ranked)]
+
+
+def _pre_tokenizer(metadata: Metadata) -> PreTokenizer:
+    name = metadata.text("pre", "")
+    if not name:
+        warnings.warn(
+            f"{metadata.weights.path}: the file names no pre-tokenizer, so it gets llama.cpp's default, "
+            "which may not be the model's. Convert the model again.",
+            stacklevel=3,
+        )
+    elif name not in PRE_TOKENIZERS:
+        raise metadata.error(f"lowbit does not know the pre-tokenizer {name!r:.100} (tokenizer.ggml.pre).")
+    return PRE_TOKENIZERS[name or "default"]
+
+
+def _byte_level(vocabulary: Vocabulary, rules: PreTokenizer) -> Any:
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    ids = vocabulary.ids
+    pairs = (merge.partition(" ") for merge in dict.fromkeys(vocabulary.metadata.items("merges", (str,))))
+    merges = [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
+    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words))
+
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    steps = [*(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns), spelling]
+    alphabet = set(spelling.alphabet())
+    if missing := "".join(sorted(alphabet - ids.keys())):  # such a byte is dropped, and nothing merges across it
+        steps.append(pre_tokenizers.Split(Regex(f"[{re.escape(missing)}]"), "removed"))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+
+    # A marker is stored as plain text, and one such as DeepSeek's "ü" would be decoded as if it spelt a byte.
+    respelt = [
+        decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), spelling.pre_tokenize_str(text)[0][0])
+        for text in _markers(vocabulary)
+        if not text.isascii() and alphabet.issuperset(text)
+    ]
+    backend.decoder = decoders.Sequence([*respelt, decoders.ByteLevel()])
+    return backend
+
+
+def _markers(vocabulary: Vocabulary) -> dict[str, int]:
+    """The tokens that are cut out of the text before anything else, with their types."""
+    return {text: kind for text, kind in zip(vocabulary.tokens, vocabulary.types) if kind in _MARKERS}
+
+
+def _add_markers(backend: Any, vocabulary: Vocabulary) -> None:
+    from tokenizers import AddedToken
+
+    # llama.cpp knows Phi-3, whose markers swallow the white space after them, by its name.
+    is_phi3 = bool(re.search("phi-?3", Metadata(vocabulary.metadata.weights).text("general.name", "").lower()))
+    backend.add_tokens(
+        [
+            AddedToken(
+                text,
+                normalized=False,
+                special=kind != TokenType.USER_DEFINED,
+                rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for text, kind in _markers(vocabulary).items()
+        ]
+    )
+
+
+def _framing(vocabulary: Vocabulary, add_bos: bool, add_eos: bool) -> Any:
+    from tokenizers.processors import TemplateProcessing
+
+    before, after = ["bos"] * add_bos, ["eos"] * add_eos
+    if missing := [role for role in before + after if role not in vocabulary.roles]:
+        raise vocabulary.metadata.error(f"the tokenizer adds a {missing[0]} token, but the vocabulary has none.")
+    ids = {role: vocabulary.roles[role] for role in before + after}
+    return TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *before, "$B", *after],
+        special_tokens=[{"id": role, "ids": [id], "tokens": [vocabulary.tokens[id]]} for role, id in ids.items()],
+    )
+
+
+def _chat_templates(metadata: Metadata, bos: str | None) -> str | dict[str, str] | None:
+    """llama.cpp starts a chat with one `bos`, whether the template has it or not. transformers adds none of its own."""
+    templates = {}
+    for key in metadata.weights.metadata:
+        if named := re.fullmatch(r"tokenizer\.chat_template(?:\.(.*))?", key, re.DOTALL):
+            name, template = named[1] or "default", metadata.text(key)
+            if not re.fullmatch(r"[\w-]+", name):  # `save_pretrained` makes it a file's name
+                raise metadata.error(f"the chat template's name {name!r:.100} must be letters, digits, _ and -.")
+            lacks_bos = bos is not None and "bos_token" not in template and bos not in template
+            templates[name] = "{{ bos_token }}{# as llama.cpp adds #}\n" * lacks_bos + template
+    return templates.get("default") if templates.keys() <= {"default"} else templates

@@ -1,5 +1,6 @@
 """A GGUF file's tokens, and which of them llama.cpp takes for markers and for the end of generation."""
 
+import re
 from enum import IntEnum
 
 from lowbit.io import Weights
@@ -33,6 +34,7 @@ _STOP_TEXTS = (
 )
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _HARMONY_TEXTS = "<|channel|> <|message|> <|start|> <|constrain|>"
+_RAW_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class Vocabulary:
@@ -48,7 +50,7 @@ class Vocabulary:
 
     def __init__(self, weights: Weights) -> None:
         self.metadata = metadata = Metadata(weights, "tokenizer.ggml.")
-        self.tokens = [text or f"[EMPTY_{index}]" for index, text in enumerate(metadata.items("tokens", (str,), []))]
+        self.tokens = [_usable(text, index) for index, text in enumerate(metadata.items("tokens", (str,), []))]
         self.ids = {text: index for index, text in enumerate(self.tokens)}
         self.types = self.per_token("token_type", (int,), TokenType.NORMAL.value)
         self.roles = self._named_roles()
@@ -95,3 +97,8 @@ class Vocabulary:
     def _mark(self, ids: list[int], kind: TokenType) -> None:
         for index in ids:
             self.types[index] = kind
+
+
+def _usable(text: str, index: int) -> str:
+    """No text can match a token that is empty or is not UTF-8, but it needs a name of its own."""
+    return text if text and not _RAW_BYTE.search(text) else f"[EMPTY_{index}]"

@@ -38,6 +38,7 @@ SHARED_METADATA = {
 }
 TOKENIZER = {
     "model": "gpt2",
+    "pre": "gpt-2",
     "tokens": ["<pad>", "ab", "xy", *map(chr, range(33, 126))],
     "token_type": [3] + [1] * 95,
     "merges": ["a b", "x y"],

@@ -76,3 +76,13 @@ def test_bad_models(tiny):
         nn.compare(model, "gpt2", IDS)
     with pytest.raises(TypeError, match="collect_importance: model is a Linear"):
         nn.collect_importance(torch.nn.Linear(2, 2), IDS)
+
+
+def test_if_the_text_starts_with_bos_so_does_every_window(tiny, save):
+    source, windows = tiny("llama", packed=False), []
+    path = save(source._replace(metadata=source.metadata | {"tokenizer.ggml.add_bos_token": True}))
+    model = nn.from_gguf(path)
+    model.register_forward_pre_hook(lambda _, inputs: windows.extend(inputs[0].tolist()))
+    for text in ("abxyabxyab", "<pad>abxyabxyab", torch.tensor([0, 1, 2, 1, 2, 1])):
+        assert nn.compare(model, source.dense, text, context=3).tokens == 5
+    assert windows == [[0, 1, 2], [0, 1, 2], [0, 1]] * 3
