@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lowbit.io.weights import Entry, Weights
+from lowbit.printing import one_line
 from lowbit.tensor import QuantizedTensor
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -75,6 +76,8 @@ def _weight_map(index: Path) -> dict[str, str]:
     names = _json_object(index.read_bytes(), str(index)).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(file, str) for file in names.values()):
         raise ValueError(f"{index}: this is not a safetensors index: it has no weight_map from tensors to file names.")
+    if odd := [file for file in names.values() if not file.isprintable()]:
+        raise ValueError(f"{index}: the file name {odd[0]!r:.100} has a control character.")
     return names
 
 
@@ -94,7 +97,7 @@ def _open_file(path: Path) -> dict[str, Entry]:
     try:
         file = safe_open(path, framework="numpy")
     except SafetensorError as error:
-        raise ValueError(f"{path}: not a safetensors file, or a truncated one ({error}).") from None
+        raise ValueError(f"{path}: not a safetensors file, or a truncated one ({one_line(error)}).") from None
     entries, names = {}, file.keys()
     for name in names:
         header = file.get_slice(name)

@@ -162,8 +162,20 @@ def _place(records: list[Record], header_end: int, alignment: int, file_size: in
             raise ValueError(f"tensor {name!r:.100} starts at byte {start:,}, which is not a multiple of {alignment}.")
         if start + (nbytes or 0) > file_size:
             raise _truncated(f"tensor {name!r:.100}", start + (nbytes or 0), file_size)
-    spans = sorted((record.start, record.nbytes, record.name) for record in records if record.nbytes)
-    for (start, size, name), (next_start, _, next_name) in itertools.pairwise(spans):
-        if start + size > next_start:
-            raise ValueError(f"tensors {name!r:.100} and {next_name!r:.100} overlap.")
+    stored = sorted((record for record in records if record.nbytes != 0), key=lambda record: record.start)
+    for record, following in itertools.pairwise(stored):
+        if record.start + (record.nbytes or 0) > following.start:
+            raise ValueError(f"tensors {record.name!r:.100} and {following.name!r:.100} overlap.")
+    _refuse_gaps(stored, data_start, alignment, file_size)
     return records
+
+
+def _refuse_gaps(stored: list[Record], data_start: int, alignment: int, file_size: int) -> None:
+    """Only padding may lie between tensors. Anything more means that a shape, a type or an offset is damaged."""
+    ends = {"the header": data_start}
+    ends |= {f"tensor {r.name!r}": file_size if r.nbytes is None else r.start + r.nbytes for r in stored}
+    for (what, end), next_start in zip(ends.items(), [*(record.start for record in stored), file_size]):
+        if next_start - end >= alignment:
+            raise ValueError(
+                f"{what:.100} is followed by {next_start - end:,} bytes of no tensor. The file is damaged."
+            )

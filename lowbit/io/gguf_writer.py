@@ -1,20 +1,19 @@
 """Writes GGUF files."""
 
-import contextlib
 import math
 import os
-import shutil
 import struct
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from lowbit.arrays import AnyArray, describe, dtype_name, is_array, to_numpy
 from lowbit.formats import BLOCK_FORMATS
+from lowbit.io.gguf_keys import demanded_type
 from lowbit.io.gguf_types import ARRAY, DENSE_TYPES, MAGIC, MAX_RANK, NUMBER_TYPES, STRING, TEXT_ERRORS, alignment_of
+from lowbit.io.replacing import replacing
 from lowbit.tensor import QuantizedTensor
 
 _VERSION = 3
@@ -35,19 +34,24 @@ def save_gguf(
         tensors: Tensors in GGML formats, and dense NumPy, JAX or torch arrays.
         metadata: Strings, numbers, and lists or vectors of either. NumPy values keep their type, so what `load_gguf`
             gives is written as it was read. A Python float becomes float32 and an int uint32 (int32 in a list, and
-            wider if it must be). The keys that describe a split file are left out.
+            wider if it must be). A key that llama.cpp reads gets the type that it demands, if the value fits that.
+            The keys that describe a split file are left out.
     """
     for argument, mapping in (("tensors", tensors), ("metadata", {} if metadata is None else metadata)):
         if not isinstance(mapping, Mapping):
             raise TypeError(f"save_gguf: {argument} is {describe(mapping)}, but must map strings to values.")
         if wrong := [name for name in mapping if not isinstance(name, str)]:
             raise TypeError(f"save_gguf: {argument} has the key {wrong[0]!r}, but its keys must be strings.")
+        if wrong := [name for name in mapping if not name or "\0" in name]:
+            raise ValueError(
+                f"save_gguf: {argument} has the key {wrong[0]!r}, but none may be empty or hold NUL."
+            )
     metadata = {key: value for key, value in (metadata or {}).items() if not key.startswith("split.")}
     alignment = alignment_of(metadata)
 
     header = bytearray(MAGIC + struct.pack("<IQQ", _VERSION, len(tensors), len(metadata)))
     for key, value in metadata.items():
-        header += _string(key) + _value(key, value)
+        header += _string(key) + _value(key, value, demanded_type(key, metadata.get("general.architecture")))
     arrays, offset = [], 0
     for name, tensor in tensors.items():
         type_id, array = _storage(name, tensor)
@@ -57,7 +61,7 @@ def save_gguf(
         offset += math.prod(array.shape) * array.dtype.itemsize
         offset += -offset % alignment
 
-    with _replacing(Path(path)) as file:
+    with replacing(Path(path)) as file:
         for array in (np.frombuffer(header, np.uint8), *arrays):
             values = to_numpy(array)
             file.write(values.astype(values.dtype.newbyteorder("<"), copy=False).ravel().view(np.uint8).data)
@@ -87,12 +91,13 @@ def _string(text: str) -> bytes:
     return struct.pack("<Q", len(encoded)) + encoded
 
 
-def _value(key: str, value: Any) -> bytes:
-    if isinstance(value, str):
-        return struct.pack("<I", STRING) + _string(value)
-    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
-    numbers = _numbers(value)
+def _value(key: str, value: Any, demanded: str | None) -> bytes:
+    if demanded in (None, "str"):
+        if isinstance(value, str):
+            return struct.pack("<I", STRING) + _string(value)
+        if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+            return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
+    numbers = _numbers(value) if demanded is None else _converted(key, value, demanded)
     if numbers.ndim > 1 or numbers.dtype.name not in _NUMBER_IDS:
         raise TypeError(
             f"save_gguf: metadata key {key!r} is {value!r:.60}, but must be a string, a number of a GGUF type, "
@@ -101,6 +106,19 @@ def _value(key: str, value: Any) -> bytes:
     type_id = _NUMBER_IDS[numbers.dtype.name]
     prefix = struct.pack("<IIQ", ARRAY, type_id, len(numbers)) if numbers.ndim else struct.pack("<I", type_id)
     return prefix + numbers.astype(NUMBER_TYPES[type_id]).tobytes()
+
+
+def _converted(key: str, value: Any, demanded: str) -> np.ndarray:
+    numbers = _numbers(value)
+    if demanded != "str" and numbers.dtype.kind in "biuf":
+        if numbers.ndim and demanded == "uint32" and numbers.dtype.name in ("int32", "bool"):
+            return numbers  # a list with an item for each layer may also have these types
+        with np.errstate(all="ignore"):
+            converted = numbers.astype(demanded)
+        exact = np.isinf if demanded == "float32" else np.asarray  # a float may be rounded, but must not overflow
+        if np.array_equal(exact(converted), exact(numbers)):
+            return converted
+    raise ValueError(f"save_gguf: metadata key {key!r} is {value!r:.60}, but llama.cpp reads it as {demanded}.")
 
 
 def _numbers(value: Any) -> np.ndarray:
@@ -122,24 +140,3 @@ def _numbers(value: Any) -> np.ndarray:
             if np.array_equal(numbers.astype(dtype), numbers):
                 return numbers.astype(dtype)
     return numbers
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if the block ends without an error, and is removed otherwise."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path}: this exists and is not a regular file.")
-    partial = path.with_name(f".{uuid.uuid4().hex}.gguf.partial")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowbit import load_gguf
-from lowbit.arrays import BFLOAT16
+from lowbit.arrays import BFLOAT16, to_torch
 from lowbit.io.gguf_header import parse_header
 
 F32, Q8_0, Q5_K, IQ2_XXS = 0, 8, 13, 16
@@ -58,6 +58,14 @@ def test_tensors_are_found_wherever_the_header_ends(tmp_path, alignment):
     for length in range(64):
         write_with_gguf(tmp_path / f"{length}.gguf", alignment, "x" * length)
         assert_whole(load_gguf(tmp_path / f"{length}.gguf"))
+
+
+def test_a_loaded_tensor_can_be_written_in_torch_without_touching_the_file(tmp_path):
+    write_with_gguf(tmp_path / "model.gguf")
+    weights = load_gguf(tmp_path / "model.gguf")
+    assert weights["experts"].to("cpu").arrays["data"].zero_().sum() == 0
+    assert to_torch(weights["vector"]).zero_().sum() == 0
+    assert_whole(weights)
 
 
 @pytest.fixture
@@ -131,6 +139,9 @@ DAMAGED = {
     "tensor 'a' runs to byte": header([("a", (8,), F32, 2**64 - 32)]) + bytes(64),
     "not a multiple of 32": header([("a", (1,), F32, 4)]) + bytes(64),
     "tensors 'a' and 'b' overlap": header([("a", (9,), F32, 0), ("b", (1,), F32, 32)]) + bytes(64),
+    "tensor 'a' is followed by 32 bytes of no tensor": header([("a", (8,), F32, 0), ("b", (8,), F32, 64)]) + bytes(96),
+    "tensor 'b' is followed by 32 bytes of no tensor": header([("a", (8,), F32, 0), ("b", (8,), F32, 32)]) + bytes(96),
+    "the header is followed by 32 bytes of no tensor": header([("a", (8,), F32, 32)]) + bytes(64),
 }
 
 

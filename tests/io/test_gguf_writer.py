@@ -1,5 +1,7 @@
 import errno
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 from lowbit import QuantizedTensor, load_gguf, save_gguf
 from lowbit.arrays import BFLOAT16
+from lowbit.io.replacing import replacing
 
 DATA = np.random.default_rng(0).integers(0, 256, (2, 3, 176), np.uint8)
 W = QuantizedTensor.from_ggml(DATA, "q5_k", (2, 3, 256))
@@ -82,6 +85,53 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
 
 
+def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
+    script = """
+import os, pathlib, sys
+from lowbit.io.replacing import replacing
+with replacing(pathlib.Path(sys.argv[1])) as file:
+    file.write(bytes(2**20))
+    os.kill(os.getpid(), 9)"""
+    subprocess.run([sys.executable, "-c", script, path := tmp_path / "model[1].gguf"])
+    [left] = tmp_path.iterdir()
+    assert left.name.startswith("model[1].gguf.")
+    save_gguf(path, {})
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_save_leaves_another_in_progress_alone(tmp_path):
+    with replacing(path := tmp_path / "model.gguf") as file:
+        file.write(bytes(2**20))
+        save_gguf(path, {})
+    assert path.read_bytes() == bytes(2**20)
+
+
+LLAMA = {"general.architecture": "llama"}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "types"),
+    [
+        ("llama.rope.freq_base", 500_000, ["FLOAT32"]),
+        ("llama.attention.layer_norm_rms_epsilon", np.float64(1e-5), ["FLOAT32"]),
+        ("llama.block_count", np.int64(2), ["UINT32"]),
+        ("llama.context_length", 4096.0, ["UINT32"]),
+        ("llama.attention.causal", 1, ["BOOL"]),
+        ("llama.attention.head_count", np.int64([4, 4]), ["ARRAY", "UINT32"]),
+        ("llama.attention.head_count", [4, 4], ["ARRAY", "INT32"]),
+        ("llama.attention.sliding_window_pattern", [True, False], ["ARRAY", "BOOL"]),
+        ("tokenizer.ggml.scores", [0, -1], ["ARRAY", "FLOAT32"]),
+        ("tokenizer.ggml.token_type", np.int64([1, 3]), ["ARRAY", "INT32"]),
+        ("mine.block_count", np.int64(2), ["INT64"]),
+    ],
+)
+def test_a_key_that_llama_cpp_reads_gets_the_type_that_it_demands(key, value, types, tmp_path):
+    save_gguf(tmp_path / "out.gguf", {}, LLAMA | {key: value})
+    field = pytest.importorskip("gguf").GGUFReader(tmp_path / "out.gguf").fields[key]
+    assert [kind.name for kind in field.types] == types
+    np.testing.assert_allclose(field.contents(), value, rtol=1e-7)
+
+
 def test_a_wrong_destination_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent/out\.gguf"):
         save_gguf(tmp_path / "absent" / "out.gguf", {})
@@ -107,6 +157,13 @@ NF4 = QuantizedTensor.from_codes(DATA[0, 0, :1], "nf4", (2,), absmax=DENSE[0, :1
         ({}, {"key": [[1], [2, 3]]}, "metadata key 'key'"),
         ({}, {"key": 2**70}, "metadata key 'key'"),
         ({}, {"general.alignment": 0}, "general.alignment is 0"),
+        ({}, {"": 1}, "metadata has the key '', but none may be empty"),
+        ({"a\0b": DENSE}, {}, "or hold NUL"),
+        ({}, {"general.architecture": 1}, "is 1, but llama.cpp reads it as str"),
+        ({}, LLAMA | {"llama.block_count": "2"}, "is '2', but llama.cpp reads it as uint32"),
+        ({}, LLAMA | {"llama.block_count": 2.5}, "reads it as uint32"),
+        ({}, LLAMA | {"llama.rope.freq_base": 1e300}, "reads it as float32"),
+        ({}, {"tokenizer.ggml.padding_token_id": -1}, "reads it as uint32"),
     ],
 )
 def test_what_gguf_cannot_hold_is_named_and_nothing_is_written(tmp_path, tensors, metadata, message):
