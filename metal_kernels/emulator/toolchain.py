@@ -1,5 +1,6 @@
 """Drives the clang in the `ziglang` wheel, and caches what it builds."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -92,19 +93,32 @@ def _precompiled_header(translation: str) -> Path:
 
 
 def _runtime_object(source: Path) -> Path:
-    return _cached(f"{source.stem}.o", lambda path: _zig("cc", "-c", "-O2", "-g0", *_CODE, source, "-o", path))
+    def compile_afresh(path: Path) -> None:
+        # zig does not check its own cache, and would copy a damaged object from it.
+        _zig("cc", "-c", "-O2", "-g0", *_CODE, source, "-o", path, cache=path.parent)
+
+    return _cached(f"{source.stem}.o", compile_afresh)
 
 
 def _cached(name: str, create: Callable[[Path], object]) -> Path:
-    """A file in the cache, created on first use. Another process sees all of it or none."""
+    """A file in the cache, created on first use and again if it is damaged. Another process sees all of it or none."""
     path = _cache_folder() / name
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            create(draft)
-            draft.replace(path)
+    checksum = path.with_name(f"{path.name}.sha256")
+    with contextlib.suppress(FileNotFoundError):
+        if _checksum(path) == checksum.read_bytes():  # loading a truncated library would kill the process
+            return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft, draft_checksum = Path(scratch, path.name), Path(scratch, checksum.name)
+        create(draft)
+        draft_checksum.write_bytes(_checksum(draft))
+        draft_checksum.replace(checksum)
+        draft.replace(path)
     return path
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
 def _cache_folder() -> Path:
@@ -121,8 +135,8 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def _zig(*arguments: str | Path, text: str = "") -> str:
-    zig_cache = str(_cache_folder() / "zig")
+def _zig(*arguments: str | Path, text: str = "", cache: Path | None = None) -> str:
+    zig_cache = str((cache or _cache_folder()) / "zig")
     environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": zig_cache, "ZIG_LOCAL_CACHE_DIR": zig_cache}
     done = subprocess.run([_ZIG, *arguments], input=text, capture_output=True, text=True, env=environment)
     if done.returncode and arguments[0] == "clang" and "error:" in done.stderr:

@@ -11,6 +11,7 @@ from lowbit import QuantizedTensor
 from lowbit import metal_kernels as mk
 from lowbit.bench import metal as metal_bench
 from lowbit.bench.results import Options
+from lowbit.metal_kernels.emulator import toolchain
 from lowbit.metal_kernels.launch import Shader
 
 
@@ -94,6 +95,14 @@ print(metal_kernels.softmax_topk(torch.tensor([1.0, 3.0, 2.0]), 2)[1].tolist())"
     bare = {**os.environ, "PATH": "", "XDG_CACHE_HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=bare, capture_output=True, text=True)
     assert done.stdout == "[1, 2]\n", done.stderr
+
+
+@pytest.mark.parametrize("damage", [b"", b"wh", bytes(5)])
+def test_a_damaged_file_in_the_shader_cache_is_made_again(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    toolchain._cached("a.so", lambda path: path.write_bytes(b"whole")).write_bytes(damage)
+    assert toolchain._cached("a.so", lambda path: path.write_bytes(b"again")).read_bytes() == b"again"
+    assert toolchain._cached("a.so", lambda path: path.write_bytes(b"third")).read_bytes() == b"again"
 
 
 def test_the_benchmark_refuses_without_mps(monkeypatch):
