@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 import typer
 from rich.console import Console
 
+from lowbit.printing import one_line
+
 WRONG_CALL = 2
 
 console = Console(highlight=False)
@@ -17,8 +19,8 @@ error_console = Console(highlight=False, stderr=True)
 
 
 def printable(text: str) -> str:
-    """Text from a file or an argument, with control characters spelt out so that a terminal does not obey them."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Lines with their control characters spelt out. Text from a file must have been through `one_line` already."""
+    return "\n".join(map(one_line, text.split("\n")))
 
 
 def say(text: str) -> None:
@@ -37,7 +39,7 @@ def refusing_bad_input() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        refuse(f"{one_line(error.filename)}: {error.strerror}" if error.filename else str(error))
     except ValueError as error:
         refuse(str(error))
 

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from lowbit.cli.common import printable, refusing_bad_input, say
+from lowbit.cli.common import refusing_bad_input, say
 from lowbit.formats import BLOCK_FORMATS, FORMATS
 from lowbit.io import Entry, Weights, load_bitsandbytes, load_gguf
+from lowbit.printing import one_line
 from lowbit.tensor import QuantizedTensor
 
 WIDEST_ROW = 300
@@ -97,6 +98,6 @@ def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]], numeric
     columns = (Column(title, justify="right" if i in numeric else "left") for i, title in enumerate(headings))
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(cell).replace("\n", r"\n"), overflow="fold") for cell in row))
+        table.add_row(*(Text(one_line(cell), overflow="fold") for cell in row))
     # Whatever the terminal's width, a row stays on one line, so that the output can be searched.
     Console(width=WIDEST_ROW).print(table, "")

@@ -23,6 +23,12 @@ def evaluate(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
         return jax.tree.map(np.asarray, _jitted(function, tuple(static))(*arrays, **static))
 
 
+def limit_compiled(most: int) -> None:
+    """Empties JAX's caches once they hold more than `most` programs. Each takes megabytes, and few run twice."""
+    if len(jax.devices("cpu")[0].client.live_executables()) > most:
+        jax.clear_caches()
+
+
 def widen(array: np.ndarray) -> np.ndarray:
     """To float64 in NumPy, because JAX would flush subnormals on the way."""
     with np.errstate(invalid="ignore"):  # signalling NaNs

@@ -12,6 +12,7 @@ from lowbit.conformance.case import Case, Recipe
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.io import load_gguf
+from lowbit.printing import one_line
 from lowbit.tensor import QuantizedTensor
 
 BATCHES = (1, 3, 16, 64, 140)  # rows of x, one for each kind of kernel
@@ -44,7 +45,7 @@ def file_cases(
     tally = ", ".join(f"{len(names)} {format}" for format, names in chosen.items())
     sample = f"a sample: {SAMPLED_ROWS} rows of each tensor, and {count} such samples of each format for linear."
     coverage = f"Backends on the GPU get every row. The others get {sample}" if has_gpu else f"No GPU, so {sample}"
-    return recipes, [f"Checking tensors of {path.name}: {tally or 'none'}.", *notes, coverage]
+    return recipes, [f"Checking tensors of {one_line(path.name)}: {tally or 'none'}.", *notes, coverage]
 
 
 def _choose_tensors(path: Path, formats: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -64,7 +65,7 @@ def _choose_tensors(path: Path, formats: Sequence[str]) -> tuple[dict[str, list[
             continue
         skipped[entry.format, reason].append(name)
     return chosen, [
-        f"Skipped {len(names)} {format} ({reason}): {names[0]}{' and others' * (len(names) > 1)}."
+        f"Skipped {len(names)} {format} ({reason}): {one_line(names[0])}{' and others' * (len(names) > 1)}."
         for (format, reason), names in skipped.items()
     ]
 
@@ -94,4 +95,4 @@ def _case(path: Path, op: str, name: str, piece: range | None, seed: int, index:
     else:
         batch, texture = BATCHES[index % len(BATCHES)], draw.one_of("normal", "outliers")
         arguments = {"x": draw.floats((batch, k), dtype, texture=texture), "w": w}
-    return Case(op, w.format, f"case {index}, {name}, {which}", arguments, gpu_only=piece is not None)
+    return Case(op, w.format, f"case {index}, {one_line(name)}, {which}", arguments, gpu_only=piece is not None)

@@ -1,10 +1,10 @@
 """A case in a file: a NumPy .npz archive of a JSON header and each array's bytes. It holds no pickle."""
 
+import io
 import json
 import math
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from lowbit.arrays import FLOATS
 from lowbit.conformance.case import Case, Tiling
 from lowbit.conformance.ops import OPS
 from lowbit.formats import BLOCK_FORMATS
+from lowbit.io.replacing import replacing
 from lowbit.ops.checks import INTEGERS
+from lowbit.printing import one_line
 from lowbit.tensor import QuantizedTensor
 
 KIND, VERSION = "lowbit replay", 1
@@ -41,7 +43,7 @@ def save(path: Path, saved: Saved) -> None:
     arguments = {name: _encode(value, members) for name, value in saved.case.arguments.items()}
     case = vars(saved.case) | {"arguments": arguments}
     header = {"kind": KIND, "version": VERSION, "backend": saved.backend, "seed": saved.seed, "case": case}
-    with path.open("wb") as file:
+    with replacing(path) as file:
         np.savez_compressed(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **members)
 
 
@@ -53,11 +55,8 @@ def load(path: Path) -> Saved:
                 return _read(archive)
         except KeyError as error:
             raise ValueError(f"{path} is not a valid replay file: it lacks {error}.") from None
-        except _DAMAGE as error:
-            raise ValueError(f"{path} is not a valid replay file: {error}") from None
-
-
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, TypeError, AttributeError)
+        except Exception as error:  # zipfile, its codecs and NumPy's header parser each raise their own kinds
+            raise ValueError(f"{path} is not a valid replay file: {one_line(error)}") from None
 
 
 def _read(archive: zipfile.ZipFile) -> Saved:
@@ -81,7 +80,7 @@ def _read(archive: zipfile.ZipFile) -> Saved:
 
 def _bytes_of(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     """Not `np.load`, which allocates whatever size a damaged member claims."""
-    with archive.open(name) as member:
+    with io.BytesIO(archive.read(name)) as member:  # read whole, so that the CRC is checked before any parsing
         np.lib.format.read_magic(member)
         if np.lib.format.read_array_header_1_0(member)[2] != np.uint8:
             raise ValueError(f"{name} does not hold plain bytes.")
@@ -120,6 +119,8 @@ def _decode(value: Any, members: dict[str, np.ndarray]) -> Any:
             return [_decode(item, members) for item in items]
         case {"tuple": items}:
             return tuple(_decode(item, members) for item in items)
+        case str() if not value.isprintable():
+            raise ValueError(f"the argument {value!r:.100} has a control character.")
     return value
 
 

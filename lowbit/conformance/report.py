@@ -11,6 +11,7 @@ from rich.text import Text
 
 from lowbit.conformance.runner import Outcome
 from lowbit.environment import environment
+from lowbit.printing import one_line
 
 FORMAT_VERSION = 1
 COLOURS = {"failed": "red", "passed": "green", "skipped": "yellow"}
@@ -52,15 +53,15 @@ class Report:
     def skips(self) -> list[str]:
         """A line for each backend and reason."""
         counts = Counter((outcome.backend, outcome.reason) for outcome in self.outcomes if outcome.reason)
-        return [f"Skipped {count} on {backend}: {reason}" for (backend, reason), count in counts.items()]
+        return [f"Skipped {count} on {backend}: {one_line(reason)}" for (backend, reason), count in counts.items()]
 
     def describe(self, outcome: Outcome, *, in_full: bool = False) -> str:
         """A failure. One that repeats a rule already shown takes one line, unless `in_full`."""
         assert outcome.failure is not None
         subject = f"{outcome.op} {outcome.format}".strip()
-        title = f"FAIL {subject}, {outcome.backend} ({outcome.how}), seed {self.seed}, {outcome.label}"
+        title = one_line(f"FAIL {subject}, {outcome.backend} ({outcome.how}), seed {self.seed}, {outcome.label}")
         if not (in_full or outcome.replay):
-            return f"{title}: {outcome.failure.rule}: {outcome.failure.detail}"
+            return f"{title}: {outcome.failure.rule}: {one_line(outcome.failure.detail)}"
         rows = {
             "rule": outcome.failure.rule,
             "input": outcome.call,

@@ -13,10 +13,13 @@ from lowbit.conformance.calls import BrokenContract, PlacedCall, replay_as_graph
 from lowbit.conformance.case import Case, Recipe
 from lowbit.conformance.op import Expected
 from lowbit.conformance.ops import OPS
+from lowbit.conformance.oracle import limit_compiled
 from lowbit.conformance.tiling import call_tiled
 from lowbit.conformance.verdict import Failure, Verdict, judge
 
 Alternatives = Sequence[tuple[Expected, ...]]
+
+MOST_COMPILED = 256  # programs; a worker then stays near 1 GB
 
 RAISES = "a valid call does not raise"
 CRASHES = "a valid call does not crash"
@@ -91,6 +94,7 @@ def check(case: Case, backends: Sequence[Backend]) -> list[Outcome]:
 
 
 def expectation(case: Case) -> Alternatives:
+    limit_compiled(MOST_COMPILED)
     with np.errstate(all="ignore"):
         return OPS[case.op].expect(**case.arguments)
 

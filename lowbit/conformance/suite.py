@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from lowbit.conformance.backends import BACKENDS
 from lowbit.conformance.case import Case, Recipe
-from lowbit.conformance.oracle import QUICK_XLA_FLAGS
+from lowbit.conformance.oracle import QUICK_XLA_FLAGS, limit_compiled
 from lowbit.conformance.replay_file import save_failure
 from lowbit.conformance.runner import CRASHES, HANGS, POISONS, UNCAPTURABLE, BackendInfo, Checker, Outcome
 from lowbit.conformance.schedule import Schedule
@@ -20,6 +20,7 @@ from lowbit.conformance.verdict import Failure
 from lowbit.conformance.workers import InProcess, Worker, WorkerHung, WorkerLost
 
 IMPORT_TIMEOUT = 300.0
+MOST_LEFT_COMPILED = 32  # in the caller's process
 
 AnyWorker = Worker | InProcess
 
@@ -64,6 +65,8 @@ class Suite:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.close()
+        if isinstance(self._workers[0], InProcess):
+            limit_compiled(MOST_LEFT_COMPILED)
 
     def run(self, recipes: Sequence[Recipe]) -> Iterator[tuple[int, list[Outcome]]]:
         """Each case's index and outcomes, as it finishes."""

@@ -20,7 +20,7 @@ def conform(*arguments):
 @pytest.fixture
 def model(tmp_path):
     tensors = {
-        "down\x1b[2J[red]": draw_weights(Draw(0, "file", "q5_k", 0), (40, 256), "typical"),
+        "down\x1b[2J[red]\nPASS": draw_weights(Draw(0, "file", "q5_k", 0), (40, 256), "typical"),
         "embedding": draw_weights(Draw(0, "file", "q8_0", 0), (3, 64), "typical"),
         "norm": np.ones(8, np.float32),
     }
@@ -81,9 +81,11 @@ def test_a_file_is_checked_and_what_was_skipped_is_listed(model):
     assert "a sample: 16 rows of each tensor" in result.output
 
 
-def test_a_name_in_a_file_stays_text(model):
-    result = conform("--weights", model, "--format", "q8_0", "--backend", "ref", "--op", "dequantize")
-    assert r"down\x1b[2J[red]" in result.output
+@pytest.mark.parametrize("format", ["q8_0", "q5_k"], ids=["skipped", "failed"])
+def test_a_name_in_a_file_stays_text(format, model, monkeypatch):
+    monkeypatch.setattr(ref, "linear", lambda x, w, bias=None, right=ref.linear: right(x, w, bias) * 1.03)
+    result = conform("--weights", model, "--format", format, "--backend", "ref", "--op", "linear", "--cases", 1)
+    assert r"down\x1b[2J[red]\nPASS" in result.output
 
 
 def test_a_file_with_nothing_to_check_is_a_wrong_call(model):

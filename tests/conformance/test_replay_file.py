@@ -70,6 +70,12 @@ def rewritten(change):
     return damage
 
 
+def unparsable_member(path):
+    """It is longer than zipfile's first read."""
+    np.savez(path, header=np.zeros(10_000, np.uint8))
+    path.write_bytes(path.read_bytes().replace(b"), }", b"), |"))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -77,6 +83,9 @@ def rewritten(change):
         (lambda path: path.write_bytes(path.read_bytes()[:-30]), "not a zip file"),
         (lambda path: np.savez(path, x=np.zeros(3, np.uint8)), "it lacks 'header'"),
         (lambda path: np.savez(path, header=np.array([{}], object)), "does not hold plain bytes"),
+        (unparsable_member, "Bad CRC"),
+        (rewritten(lambda header, _: header.update(seed=float("inf"))), "infinity"),
+        (rewritten(lambda header, _: header["case"].update({"a\nPASS": 1})), r"a\nPASS"),
         (rewritten(lambda header, _: header.update(version=2)), "its version is 2"),
         (rewritten(lambda header, _: header["case"].update(op="gemm")), "its op is 'gemm'"),
         (rewritten(lambda header, _: header["case"].update(out="sideways")), "'sideways'"),
