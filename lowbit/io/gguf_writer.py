@@ -43,9 +43,7 @@ def save_gguf(
         if wrong := [name for name in mapping if not isinstance(name, str)]:
             raise TypeError(f"save_gguf: {argument} has the key {wrong[0]!r}, but its keys must be strings.")
         if wrong := [name for name in mapping if not name or "\0" in name]:
-            raise ValueError(
-                f"save_gguf: {argument} has the key {wrong[0]!r}, but none may be empty or hold NUL."
-            )
+            raise ValueError(f"save_gguf: {argument} has the key {wrong[0]!r}, but none may be empty or hold NUL.")
     metadata = {key: value for key, value in (metadata or {}).items() if not key.startswith("split.")}
     alignment = alignment_of(metadata)
 

@@ -119,7 +119,7 @@ def _gemma2(metadata: Metadata, shared: Settings) -> Settings:
         "layer_types": layer_types,
         "rope_parameters": ropes[0],
         "sliding_window": metadata.integer("attention.sliding_window", 4096, least=1),
-        "attn_logit_softcapping": metadata.number("attn_logit_softcapping", 50) or None,
+        "attn_logit_softcapping": metadata.number("attn_logit_softcapping", 50, above=0),
         "final_logit_softcapping": metadata.number("final_logit_softcapping", 30, above=0),
     }
 

@@ -171,6 +171,7 @@ PACKED_VECTOR = QuantizedTensor.from_ggml(np.zeros(34, np.uint8), "q8_0", (32,))
         ("qwen3moe", {"expert_used_count": 5}, {}, "at most the 4 experts"),
         ("qwen3moe", {"expert_group_count": 2}, {}, "expert_group_count is 2"),
         ("gemma2", {"rope.freq_base_swa": 9.0}, {}, "gives the sliding layers a RoPE of their own"),
+        ("gemma2", {"attn_logit_softcapping": 0.0}, {}, "softcapping is 0.0, but must be a finite number above 0"),
         ("gemma3", WINDOW | {"rope.dimension_count_swa": 4}, {}, "dimension_count_swa is 4"),
         ("gemma3", WINDOW | {"attention.sliding_window_pattern": [True]}, {}, "a flag for each of the 2 layers"),
         ("llama", {}, {"token_embd.weight": None}, "'token_embd.weight' is missing"),
