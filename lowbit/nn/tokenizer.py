@@ -61,7 +61,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Any:
 
     unknown = vocabulary.tokens[vocabulary.roles["unknown"]]
     backend = Tokenizer(models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.metadata.flag("add_space_prefix", True):  # at the start, and after each marker
         encoding.append(normalizers.Prepend(_SPACE))
