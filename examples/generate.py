@@ -21,10 +21,7 @@ def main(
     float32: bool = False,
     device: str | None = None,
 ) -> None:
-    """Continue a prompt with a GGUF model. With --chat the prompt is a user's message.
-
-    Without a GPU the kernels are emulated, which is slow.
-    """
+    """Continue a prompt with a GGUF model. With --chat the prompt is a user's message."""
     target = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     dtype = torch.float32 if float32 or target.type == "cpu" else torch.bfloat16
     model = lowbit.nn.from_gguf(path, device=target, dtype=dtype, attn_implementation="lowbit")

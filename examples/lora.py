@@ -55,7 +55,7 @@ def main(
     learning_rate: float = 3e-3,
     device: str | None = None,
 ) -> None:
-    """Teach a GGUF model a sentence with LoRA. Without a GPU the kernels are emulated, which is slow."""
+    """Teach a GGUF model a sentence with LoRA."""
     torch.manual_seed(0)
     model = lowbit.nn.from_gguf(path, device=device or torch.accelerator.current_accelerator(True) or "cpu")
     ids = lowbit.nn.load_tokenizer(path)(text, return_tensors="pt").input_ids.to(model.device)

@@ -1,12 +1,20 @@
 """torch modules over packed weights, and transformers models made of them."""
 
+from importlib.util import find_spec
+
 from lowbit.nn.attention import register_attention
 from lowbit.nn.comparing import Baseline, Comparison, compare
 from lowbit.nn.importance import collect_importance
 from lowbit.nn.layers import Embedding, Experts, Linear
 from lowbit.nn.loading import from_gguf
+from lowbit.nn.models import dequantize_model
 from lowbit.nn.quantizing import quantize_model
 from lowbit.nn.tokenizer import load_tokenizer
+
+if find_spec("transformers"):
+    from lowbit.nn import saving  # noqa: F401
+
+    register_attention()
 
 __all__ = [
     "Baseline",
@@ -16,6 +24,7 @@ __all__ = [
     "Linear",
     "collect_importance",
     "compare",
+    "dequantize_model",
     "from_gguf",
     "load_tokenizer",
     "quantize_model",

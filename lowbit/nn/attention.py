@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.arrays import describe
-from lowbit.nn.backends import BACKENDS, kernels_for
+from lowbit.nn.backends import BACKENDS, autocast, kernels_for
 
 MASK_ELEMENTS = 2**24  # held at once while a mask is turned into ranges
 
@@ -52,7 +52,7 @@ def _attend(
     for name, meaning in (("s_aux", "attention sinks"), ("position_bias", "a bias on the logits")):
         if others.get(name) is not None:
             raise ValueError(f"lowbit attention: this model has {meaning}. Use attn_implementation='eager'.")
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    q, k, v = (autocast(tensor).transpose(1, 2) for tensor in (query, key, value))
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         own = torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device)

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowbit.nn.layers import Linear
 from lowbit.nn.surgery import is_conv1d
 from lowbit.nn.text import check_language_model, logits_of, windows_of
 
@@ -26,7 +25,7 @@ def collect_importance(
 
     with contextlib.ExitStack() as hooks:
         for name, layer in model.named_modules():
-            if isinstance(layer, nn.Linear | Linear) or is_conv1d(layer):
+            if isinstance(layer, nn.Linear) or is_conv1d(layer):
                 hooks.enter_context(layer.register_forward_pre_hook(functools.partial(record, name)))
         for window in windows_of("collect_importance", model, text, tokenizer, context):
             logits_of("collect_importance", model, window)

@@ -1,100 +1,166 @@
 """A transformers model from a GGUF file, with its weights still packed."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowbit.arrays import to_torch
-from lowbit.nn.attention import register_attention
+from lowbit.nn import surgery
 from lowbit.nn.backends import check_backend, kernels_for
 from lowbit.nn.layers import check_dtype
 from lowbit.nn.model_file import ModelFile, Stored
+from lowbit.nn.models import adapt
 from lowbit.nn.packed import PackedWeight
-from lowbit.nn.surgery import PROJECTIONS, is_embedding, is_experts, is_linear, keep_rope_frequencies, packed_twin
 from lowbit.tensor import QuantizedTensor
+
+Device = torch.device | str | int
+
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def from_gguf(
     path: str | os.PathLike[str],
     *,
-    device: torch.device | str = "cpu",
+    device: Device | None = None,
     dtype: torch.dtype = torch.float32,
     backend: str | None = None,
     attn_implementation: str | None = None,
+    device_map: Device | Mapping[str, Device] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    offload_folder: str | os.PathLike[str] | None = None,
 ) -> Any:
     """A causal language model in eval mode. What the file holds packed is never expanded.
 
     Args:
         path: A GGUF file of the architecture llama, qwen2, qwen3, qwen3moe, gemma2 or gemma3.
-        device: Where the model goes, one tensor at a time.
+        device: Where the model goes, one tensor at a time. The default is the CPU.
         dtype: Of the activations, and of the tensors that the file holds dense.
         backend: "triton" or "metal" for the packed layers. By default the device decides.
-        attn_implementation: "lowbit" for our attention, which has no gradient, or one of transformers' own. The
-            default is "sdpa", or "eager" for a model with a soft cap.
+        attn_implementation: "lowbit" for our attention, or one of transformers' own. The default is "sdpa", or "eager"
+            for a model with a soft cap.
+        device_map: In place of `device`, as in `from_pretrained`: "auto", or devices and "disk" by module name.
+        max_memory: For "auto", the most to put on each device, as in `{0: "20GiB", "cpu": "60GiB"}`.
+        offload_folder: Where the weights of the modules on "disk" are written.
     """
     check_dtype("from_gguf", dtype)
     check_backend("from_gguf", backend)
+    if device is not None and device_map is not None:
+        raise ValueError("from_gguf: pass device or device_map, but not both.")
     file = ModelFile(path)
-    register_attention()
     if attn_implementation is None:
         attn_implementation = "eager" if getattr(file.config, "attn_logit_softcapping", None) else "sdpa"
-    model = file.empty_model(dtype=dtype, attn_implementation=attn_implementation)
-    _Loader(file, model, torch.device(device), backend).fill()
-    keep_rope_frequencies(model)
-    return model.to(device).eval()
+
+    def loaded(devices: Mapping[str, Device]) -> _Loader:
+        model = file.empty_model(dtype=dtype, attn_implementation=attn_implementation)
+        return _Loader(file, model, devices, backend, offload_folder).fill()
+
+    if isinstance(device_map, str) and device_map in _STRATEGIES:
+        device_map = _infer_device_map(loaded({"": "meta"}).model, device_map, max_memory)
+    elif max_memory is not None:
+        raise ValueError(f"from_gguf: max_memory is for a device_map among {', '.join(_STRATEGIES)}.")
+    if not isinstance(device_map, Mapping):
+        target = next(each for each in (device, device_map, "cpu") if each is not None)
+        return loaded({"": target}).model.to(target)
+    if "disk" in device_map.values() and offload_folder is None:
+        raise ValueError("from_gguf: the device map puts modules on the disk, so pass offload_folder.")
+    return loaded(device_map).dispatch()
+
+
+def _infer_device_map(model: Any, strategy: str, max_memory: Any) -> Mapping[str, Device]:
+    from accelerate.utils import get_balanced_memory, infer_auto_device_map
+
+    whole = list(model._no_split_modules)
+    max_memory = max_memory and dict(max_memory)  # accelerate writes to it
+    if strategy != "sequential":
+        max_memory = get_balanced_memory(model, max_memory, whole, low_zero=strategy == "balanced_low_0")
+    return infer_auto_device_map(model, max_memory, whole)
 
 
 class _Loader:
     """Fills a model on the meta device. Each parameter must be in the file, and each of the file's tensors be used."""
 
-    def __init__(self, file: ModelFile, model: Any, device: torch.device, backend: str | None) -> None:
-        self.file, self.model, self.device, self.backend = file, model, device, backend
-        self.loaded: dict[str, PackedWeight | nn.Parameter] = {}
+    def __init__(
+        self, file: ModelFile, model: Any, devices: Mapping[str, Device], backend: str | None, offload_folder: Any
+    ) -> None:
+        self.file, self.model, self.devices, self.backend = file, model, devices, backend
+        self.offload_folder, self.offload_index = offload_folder, dict[str, Any]()
+        self.loaded: dict[tuple[str, Device], PackedWeight | nn.Parameter] = {}
 
-    def fill(self) -> None:
+    def fill(self) -> "_Loader":
         for name, module in list(self.model.named_modules()):
-            if is_experts(module):
-                self._fill_experts(name, module)
+            if not list(module.parameters(recurse=False)):
+                continue
+            place, resident = self._place(name), dict(self.loaded)
+            device = "cpu" if place == "disk" else place
+            if surgery.dense_weights(module).keys() - {surgery.ITSELF}:
+                self._fill_experts(name, module, device)
             else:
-                self._fill(name, module)
+                self._fill(name, module, device)
+            if place == "disk":
+                self._offload(name, module)
+                self.loaded = resident
         self.file.check_all_read()
         self._fill_computed_buffers()
+        adapt(self.model.eval())
+        return self
 
-    def _fill(self, name: str, module: nn.Module) -> None:
+    def dispatch(self) -> Any:
+        from accelerate import dispatch_model
+
+        offload = {"offload_dir": self.offload_folder, "offload_index": self.offload_index or None}
+        return dispatch_model(
+            self.model, dict(self.devices), skip_keys=self.model._skip_keys_device_placement, **offload
+        )
+
+    def _place(self, name: str) -> Device:
+        parents = [key for key in self.devices if not key or f"{name}.".startswith(f"{key}.")]
+        if not parents:
+            raise ValueError(f"from_gguf: the device map gives no device for {name}.")
+        return self.devices[max(parents, key=len)]
+
+    def _fill(self, name: str, module: nn.Module, device: Device) -> None:
         packed = None
         for parameter, empty in list(module.named_parameters(recurse=False)):
-            source = self.file.tensor_name(f"{name}.{parameter}")
-            if source not in self.loaded:
+            key = self.file.tensor_name(f"{name}.{parameter}"), device
+            if key not in self.loaded:
                 stored = self.file.read(f"{name}.{parameter}", empty.shape)
-                if isinstance(stored, QuantizedTensor) and (is_linear(module) or is_embedding(module)):
-                    self.loaded[source] = PackedWeight(stored.to(self.device))
+                if isinstance(stored, QuantizedTensor) and surgery.dense_weights(module):
+                    self.loaded[key] = PackedWeight(_on(stored, device))
                 else:
-                    self.loaded[source] = nn.Parameter(self._dense(stored, empty.dtype))
-            value = self.loaded[source]
+                    self.loaded[key] = nn.Parameter(self._dense(stored, empty.dtype, device))
+            value = self.loaded[key]
             if isinstance(value, PackedWeight):
                 packed = value
             else:
                 setattr(module, parameter, value)
         if packed is not None:
-            self.model.set_submodule(name, packed_twin(module, [packed], self.backend))
+            surgery.pack(module, {surgery.ITSELF: packed}, self.backend)
 
-    def _fill_experts(self, name: str, module: Any) -> None:
-        (count, width, hidden), dtype = module.down_proj.shape, module.down_proj.dtype
-        parameters = [f"{name}.{projection}.weight" for projection in PROJECTIONS]
-        shapes = (count, hidden, width), (count, hidden, width), (count, width, hidden)
-        stored = list(map(self.file.read, parameters, shapes))
-
-        packed = [PackedWeight(w.to(self.device)) for w in stored if isinstance(w, QuantizedTensor)]
+    def _fill_experts(self, name: str, module: Any, device: Device) -> None:
+        empties = surgery.dense_weights(module)
+        stored = {part: self.file.read(f"{name}.{part}.weight", empty.shape) for part, empty in empties.items()}
+        packed = {part: PackedWeight(_on(w, device)) for part, w in stored.items() if isinstance(w, QuantizedTensor)}
         if len(packed) == len(stored):
-            self.model.set_submodule(name, packed_twin(module, packed, self.backend))
+            surgery.pack(module, packed, self.backend)
         elif packed:
-            sources = ", ".join(map(self.file.tensor_name, parameters))
+            sources = ", ".join(self.file.tensor_name(f"{name}.{part}.weight") for part in stored)
             raise self.file.error(f"{sources} must be all packed or all dense.")
         else:
-            gate, up, down = (self._dense(w, dtype) for w in stored)
+            gate, up, down = (self._dense(stored[part], empty.dtype, device) for part, empty in empties.items())
             module.gate_up_proj, module.down_proj = nn.Parameter(torch.cat([gate, up], dim=1)), nn.Parameter(down)
+
+    def _offload(self, name: str, module: nn.Module) -> None:
+        """At once, so that the model need not fit in memory."""
+        from accelerate.utils import offload_weight, set_module_tensor_to_device
+
+        Path(self.offload_folder).mkdir(parents=True, exist_ok=True)
+        for key, parameter in list(module.named_parameters()):
+            offload_weight(parameter.detach(), f"{name}.{key}", self.offload_folder, self.offload_index)
+            set_module_tensor_to_device(module, key, "meta")
 
     def _fill_computed_buffers(self) -> None:
         """No file holds these, so they are made again, away from the meta device."""
@@ -103,8 +169,14 @@ class _Loader:
             embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale)
         self.model.model.rotary_emb = type(self.model.model.rotary_emb)(self.model.config)
 
-    def _dense(self, stored: Stored, dtype: torch.dtype) -> Tensor:
+    def _dense(self, stored: Stored, dtype: torch.dtype, device: Device) -> Tensor:
+        if device == "meta":
+            return torch.empty(stored.shape, dtype=dtype, device=device)
         if isinstance(stored, QuantizedTensor):  # a router: small, and read directly by transformers
-            w = stored.to(self.device)
-            return kernels_for(w.arrays["data"], self.backend).dequantize(w).to(dtype)
-        return to_torch(stored, self.device).to(dtype)
+            w = _on(stored, device)
+            return kernels_for(w.arrays["data"], self.backend).dequantize(w, dtype)
+        return to_torch(stored, torch.device(device)).to(dtype)
+
+
+def _on(w: QuantizedTensor, device: Device) -> QuantizedTensor:
+    return w.map(lambda array: to_torch(array, torch.device(device)))

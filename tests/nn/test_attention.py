@@ -74,6 +74,24 @@ def test_what_the_kernel_lacks_is_refused(option, message):
         AttentionInterface()["lowbit"](None, *torch.ones(3, 1, 1, 1, 16), None, **option)
 
 
-def test_training_through_it_names_the_cure(models, batch):
+def test_training_through_the_kernels_names_the_cure(models, batch, device):
+    models[0].set_attn_implementation("lowbit_triton" if device == "cuda" else "lowbit_metal")
     with pytest.raises(NotImplementedError, match="set_attn_implementation"):
         models[0](**batch, labels=batch["input_ids"]).loss.backward()
+
+
+def test_on_the_cpu_it_has_eager_attentions_gradients(models, batch):
+    inputs, gradients = {name: tensor.cpu() for name, tensor in batch.items()}, []
+    for model in models:
+        model.cpu()(**inputs).logits[inputs["attention_mask"].bool()].square().mean().backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@torch.no_grad()
+def test_it_follows_autocast(models, batch, device):
+    """RoPE leaves q and k in float32, while v is bfloat16."""
+    ids = batch["input_ids"][:1]
+    expected = models[1](ids).logits
+    with torch.autocast(device, torch.bfloat16):
+        assert (models[0](ids).logits - expected).abs().max() < 0.05 * expected.abs().max()

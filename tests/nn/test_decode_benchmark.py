@@ -24,7 +24,12 @@ def test_steps_give_transformers_logits(tiny, device):
 
     sizes = Sizes(layers=2, heads=4, kv_heads=2, head_dim=16, eps=dense.config.rms_norm_eps)
     cache = torch.full((2, 2, 3, 8, 2, 16), torch.nan, device=device)
-    decoder = Decoder(kernels_for(cache, None), sizes, cache, torch.compile if device == "cuda" else lambda f: f)
+    decoder = Decoder(
+        kernels_for(cache, None if device == "cuda" else "metal"),
+        sizes,
+        cache,
+        torch.compile if device == "cuda" else lambda f: f,
+    )
     decoder.frequencies = dense.model.rotary_emb.inv_freq
     tokens = torch.tensor([5, 6, 7], device=device)
     history = tokens[:, None].clone()

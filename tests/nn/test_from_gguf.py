@@ -18,7 +18,8 @@ def test_a_file_gives_the_source_model(family, tiny, save, device, assert_same_l
     source = tiny(family)
     model = nn.from_gguf(save(source), device=device, attn_implementation="lowbit")
     assert_same_logits(model, source.dense)
-    assert not any(isinstance(module, torch.nn.Linear | torch.nn.Embedding) for module in model.modules())
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | torch.nn.Embedding)]
+    assert all(isinstance(layer.weight, QuantizedTensor) for layer in layers)
     assert state_bytes(model) <= 1.02 * sum(tensor.nbytes for tensor in source.tensors.values())
 
 
@@ -66,13 +67,18 @@ def test_fused_experts_and_a_packed_router(tiny, save, device, assert_same_logit
 def test_casts_and_copies_keep_ties_bytes_and_frequencies(family, tiny, save, device, batch, assert_same_logits):
     source = tiny(family)
     model = nn.from_gguf(save(source), device=device, attn_implementation="lowbit")
-    kept = {name: tensor.clone() for name, tensor in model.named_buffers() if tensor.numel()}
+    kept = {name: tensor.clone() for name, tensor in model.named_buffers() if tensor.numel() and "scale" not in name}
+    kept |= {name: array.clone() for name, array in model.named_parameters() if ".packed." in name}
     assert any("inv_freq" in name for name in kept)
     for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         duplicate.load_state_dict(model.state_dict())
         duplicate.to(torch.bfloat16)
-        assert duplicate.lm_head.packed is duplicate.model.embed_tokens.packed is not model.lm_head.packed
-        torch.testing.assert_close({name: duplicate.get_buffer(name) for name in kept}, kept, rtol=0, atol=0)
+        assert (
+            duplicate.lm_head.packed.data is duplicate.model.embed_tokens.packed.data is not model.lm_head.packed.data
+        )
+        torch.testing.assert_close(
+            {name: duplicate.get_parameter_or_buffer(name) for name in kept}, kept, rtol=0, atol=0
+        )
         assert duplicate(**batch).logits.dtype == torch.bfloat16
     assert_same_logits(model, source.dense)
 

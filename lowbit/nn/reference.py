@@ -1,0 +1,181 @@
+"""The JAX reference as torch ops on the CPU.
+
+XLA compiles once for each shape, so it is shown only a few, whatever the prompt's length: weights are decoded a slab
+at a time for torch's matmul, and attention runs on padded blocks. It reads the tensors' own memory.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jaxlib.xla_client
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lowbit import ops, ref
+from lowbit.arrays import to_numpy
+from lowbit.frameworks.torch_backend import TorchBackend
+from lowbit.frameworks.torch_gradients import gradient_of
+from lowbit.ops import Array, Op, Spec
+from lowbit.tensor import QuantizedTensor
+
+SLAB_WEIGHTS = 2**21  # decoded at once: 8 MB stay in the last-level cache, and malloc reuses them without page faults
+FEW_ROWS = 16  # a lookup of up to this many rows does not decode a whole slab
+QUERY_BLOCK = 32
+FEWEST_KEYS = 128  # more are padded to a power of two
+
+_backend = TorchBackend("lowbit_reference", ("cpu",))
+
+
+@functools.cache
+def _cpu() -> Any:
+    """`jax.devices("cpu")` would also start JAX on every GPU, which takes memory there."""
+    client: Any = jaxlib.xla_client.make_cpu_client(asynchronous=False)
+    return client.devices()[0]
+
+
+def on_cpu(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """Calls a JAX function with torch tensors, and gives torch tensors over its results."""
+    with jax.default_device(_cpu()):
+        args, named = jax.tree.map(lambda x: to_numpy(x) if isinstance(x, Tensor) else x, (args, named))
+        return jax.tree.map(torch.from_dlpack, function(*args, **named))
+
+
+def _implements(op: Op[...]) -> Callable[[Callable[..., None]], Callable[..., Any]]:
+    return functools.partial(_backend.register, op)
+
+
+_decode = jax.jit(lambda w, rows: ref.dequantize(w, rows=rows))
+
+
+def _slabs(w: QuantizedTensor, rows: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """Some or all rows of a matrix in float32, as (which of them, their values)."""
+    n, k = w.shape
+    step = max(1, min(n, SLAB_WEIGHTS // max(k, 1)))
+    if rows is None and step == n:
+        yield slice(None), on_cpu(_decode, w, None)
+        return
+    rows = torch.arange(n) if rows is None else rows.flatten().long().clamp(-1, n)
+    step = FEW_ROWS if len(rows) <= FEW_ROWS else max(step, FEW_ROWS)
+    for start in range(0, len(rows), step):
+        some = rows[start : start + step].int()
+        yield slice(start, start + step), on_cpu(_decode, w, pad(some, (0, step - len(some))))[: len(some)]
+
+
+def expert_matrix(w: QuantizedTensor, expert: int) -> tuple[QuantizedTensor, Tensor | None]:
+    """One expert of a stack, without a copy: a matrix, and its rows that are the expert's if not all are."""
+    (count, n, k), data = w.shape, w.arrays["data"]
+    if data.ndim == 1:  # blocks run across the ends of rows
+        return replace(w, shape=(count * n, k)), torch.arange(expert * n, (expert + 1) * n, device=data.device)
+    arrays = {name: array[expert % len(array)] if array.ndim == 3 else array for name, array in w.arrays.items()}
+    return replace(w, shape=(n, k), arrays=arrays), None
+
+
+def _multiply(x: Tensor, w: QuantizedTensor, rows: Tensor | None) -> Tensor:
+    """`x [m, k]` times the transpose of those rows, in float32."""
+    x = x.detach().float()
+    y = x.new_empty(len(x), w.shape[0] if rows is None else len(rows))
+    for columns, slab in _slabs(w, rows):
+        torch.mm(x, slab.T, out=y[:, columns])  # with `out`, autocast leaves it alone
+    return y
+
+
+@_implements(ops.dequantize)
+def dequantize(out: Tensor, w: QuantizedTensor, out_dtype: str, rows: Tensor | None) -> None:
+    if len(w.shape) != 2:
+        out.copy_(on_cpu(_decode, w, None))
+    elif out.numel():
+        for some, slab in _slabs(w, rows):
+            out.view(-1, w.shape[1])[some] = slab
+
+
+@_implements(ops.linear)
+def linear(out: Tensor, x: Tensor, w: QuantizedTensor, bias: Tensor | None) -> None:
+    y = _multiply(x[None].flatten(0, -2), w, None)
+    out.copy_((y if bias is None else y.add_(bias.detach())).view(out.shape))
+
+
+@_implements(ops.expert_linear)
+def expert_linear(out: Tensor, x: Tensor, w: QuantizedTensor, experts: Tensor) -> None:
+    out.zero_()
+    experts = experts.long()
+    for expert in experts.unique().tolist():
+        if 0 <= expert < w.shape[0]:
+            tokens, slots = (experts == expert).nonzero(as_tuple=True)
+            y = _multiply(x[tokens] if x.ndim == 2 else x[tokens, slots], *expert_matrix(w, expert))
+            out[tokens, slots] = y.to(out.dtype)
+
+
+_attention_op = Op(ops.attention.definition)  # an op of its own, since the kernels' has no gradient
+
+
+@Op
+def _attention_backward(
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    first: Array | int | None,
+    last: Array | int | None,
+    scale: float | None,
+    soft_cap: float | None,
+) -> tuple[Spec, Spec, Spec]:
+    return Spec(q.shape, q.dtype), Spec(k.shape, k.dtype), Spec(v.shape, v.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend(scale: float | None, soft_cap: float | None, q: Any, k: Any, v: Any, first: Any, last: Any) -> Any:
+    return ref.attention(q, k, v, first=first, last=last, scale=scale, soft_cap=soft_cap)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend_backward(scale: float | None, soft_cap: float | None, grad: Any, q: Any, k: Any, v: Any, *ends: Any) -> Any:
+    return jax.vjp(lambda *qkv: _attend(scale, soft_cap, *qkv, *ends), q, k, v)[1](grad)
+
+
+def _padded(x: Tensor, length: int) -> Tensor:
+    """`[batch, seq, heads, dim]` in float32, with zeros up to that length."""
+    return pad(x.detach().float(), (0, 0, 0, 0, 0, length - x.shape[1])).contiguous()
+
+
+def _blocks(q: Tensor, k: Tensor, v: Tensor, first: Any, last: Any) -> Iterator[tuple[slice, slice, list[Tensor]]]:
+    """A block of queries, the keys that it sees, and `q, k, v, first, last` for them. Padding sees no key."""
+    (batch, q_len), kv_len = q.shape[:2], k.shape[1]
+    ends = 0 if first is None else first, torch.arange(kv_len - q_len, kv_len) if last is None else last
+    first, last = (torch.as_tensor(end).long().expand(batch, q_len) for end in ends)
+    first, last = first.clamp(0, kv_len), last.clamp(-1, kv_len - 1)
+    step = 1 if q_len == 1 else QUERY_BLOCK
+    for start in range(0, q_len if batch else 0, step):
+        queries = slice(start, min(start + step, q_len))
+        keys = slice(int(first[:, queries].min()), int(last[:, queries].max()) + 1)
+        length = max(FEWEST_KEYS, 1 << (keys.stop - keys.start - 1).bit_length())
+        ranges = (
+            pad(end[:, queries] - keys.start, (0, start + step - queries.stop), value=-1) for end in (first, last)
+        )
+        tensors = [_padded(q[:, queries], step), _padded(k[:, keys], length), _padded(v[:, keys], length)]
+        yield queries, keys, [*tensors, *(end.int() for end in ranges)]
+
+
+@_implements(_attention_op)
+def attention(out: Tensor, q: Tensor, k: Tensor, v: Tensor, first: Any, last: Any, *options: float | None) -> None:
+    for queries, _, block in _blocks(q, k, v, first, last):
+        out[:, queries] = on_cpu(_attend, *options, *block)[:, : queries.stop - queries.start]
+
+
+@_implements(_attention_backward)
+def _attention_gradients(results: tuple[Tensor, ...], grad: Tensor, *arguments: Any) -> None:
+    totals = [torch.zeros_like(result, dtype=torch.float32) for result in results]
+    for queries, keys, block in _blocks(*arguments[:5]):
+        parts = on_cpu(_attend_backward, *arguments[5:], _padded(grad[:, queries], block[0].shape[1]), *block)
+        for total, part, some in zip(totals, parts, (queries, keys, keys)):
+            total[:, some] += part[:, : total[:, some].shape[1]]
+    for result, total in zip(results, totals):
+        result.copy_(total)
+
+
+@gradient_of(_attention_op)
+def _attention_gradient(backend: Any, needed: Collection[str], grad: Tensor, *arguments: Any) -> dict[str, Tensor]:
+    return dict(zip("qkv", _attention_gradients(grad, *arguments)))
