@@ -109,6 +109,7 @@ class Linear(PackedLayer, nn.Linear):
                 raise ValueError(f"Linear: bias is {describe(bias)}, but must be [{self.out_features}].")
             if not isinstance(bias, nn.Parameter):
                 bias = nn.Parameter(to_torch(bias).detach().to(self.like.device, copy=True))
+            self.like = self.like.to(bias.dtype)
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:

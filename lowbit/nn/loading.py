@@ -62,9 +62,10 @@ def from_gguf(
         device_map = _infer_device_map(loaded({"": "meta"}).model, device_map, max_memory)
     elif max_memory is not None:
         raise ValueError(f"from_gguf: max_memory is for a device_map among {', '.join(_STRATEGIES)}.")
-    if not isinstance(device_map, Mapping):
-        target = next(each for each in (device, device_map, "cpu") if each is not None)
-        return loaded({"": target}).model.to(target)
+    if device_map is None:
+        device = "cpu" if device is None else device
+        return loaded({"": device}).model.to(device)
+    device_map = device_map if isinstance(device_map, Mapping) else {"": device_map}
     if "disk" in device_map.values() and offload_folder is None:
         raise ValueError("from_gguf: the device map puts modules on the disk, so pass offload_folder.")
     return loaded(device_map).dispatch()

@@ -1,10 +1,13 @@
 """What a whole model needs, beyond its layers, to behave as it did when it was dense."""
 
+import copy
+import itertools
 import math
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from lowbit.arrays import describe
@@ -37,6 +40,13 @@ class _AdaptedPretrained(_Adapted):
     # peft's prepare_model_for_kbit_training knows a fixed list of methods, and HQQ's needs are ours.
     hqq_quantized = True
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """OLMo's norms have no weights, so there may be no float parameter left."""
+        floats = (parameter for parameter in self.parameters() if parameter.is_floating_point())
+        likes = (layer.like for layer in self.modules() if isinstance(layer, PackedLayer))
+        return next(itertools.chain(floats, likes)).dtype
+
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """Counts a packed layer's weights, and not its bytes."""
         count = super().num_parameters(only_trainable, exclude_embeddings)  # type: ignore[misc]
@@ -51,8 +61,16 @@ class _AdaptedPretrained(_Adapted):
 
     def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
         """What `tie_weights` ties, target to source. Packed weights are tied array by array."""
+        expand = self.dense_class.get_expanded_tied_weights_keys  # type: ignore[attr-defined]
+        if all_submodels:
+            return expand(self, all_submodels=True)  # which asks each of them
         layers, ties = named_layers(self), {}
-        for target, source in super().get_expanded_tied_weights_keys(all_submodels).items():  # type: ignore[misc]
+        # transformers matches its patterns against the parameters' names, so it is shown the dense model's.
+        keys = (key for key, _ in self.named_parameters(remove_duplicate=False))
+        as_dense, dense_keys = copy.copy(self), dict.fromkeys(re.sub(r"\.packed\.\w+$", ".weight", key) for key in keys)
+        buffers = [item for item in self.named_buffers(remove_duplicate=False) if not item[0].endswith(".like")]
+        vars(as_dense).update(named_parameters=lambda **_: dense_keys.items(), named_buffers=lambda **_: buffers)
+        for target, source in expand(as_dense).items():
             names = [key.removesuffix(".weight") for key in (target, source)]
             first, second = map(layers.get, names)
             if first is second is None:
@@ -95,13 +113,12 @@ def dequantize_model(model: Model) -> Model:
         _forget_broken_ties(module)
 
     trainable = all(p.requires_grad for p in model.parameters() if p.is_floating_point())
-    decoded: dict[int, nn.Parameter] = {}
-    for module, tie in [
-        (module, id(module.packed.data) if isinstance(module, PackedLayer) else 0) for module in modules
-    ]:
-        surgery.unpack(module, trainable, decoded.get(tie))
+    decoded: dict[int | None, Any] = {}
+    ties: dict[nn.Module, int] = {m: id(m.packed.data) for m in modules if isinstance(m, PackedLayer)}
+    for module in modules:
+        surgery.unpack(module, trainable, decoded.get(ties.get(module)))
         if isinstance(module, nn.Linear | nn.Embedding):
-            decoded[tie] = module.weight  # type: ignore[assignment]
+            decoded[ties[module]] = module.weight
 
     adapted: list[Any] = []
     for module in model.modules():

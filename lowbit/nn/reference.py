@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jaxlib.xla_client
 import torch
+from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -128,7 +129,12 @@ def _attention_backward(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attend(scale: float | None, soft_cap: float | None, q: Any, k: Any, v: Any, first: Any, last: Any) -> Any:
-    return ref.attention(q, k, v, first=first, last=last, scale=scale, soft_cap=soft_cap)
+    # With each head as a batch row, the reference does not rearrange K and V again for every query.
+    heads = q.shape[2]
+    q, k, v = (repeat(x, "b i head d -> (b head group) i 1 d", group=heads // x.shape[2]) for x in (q, k, v))
+    first, last = (repeat(end, "b i -> (b head) i", head=heads) for end in (first, last))
+    out = ref.attention(q, k, v, first=first, last=last, scale=scale, soft_cap=soft_cap)
+    return rearrange(out, "(b head) i 1 d -> b i head d", head=heads)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -148,7 +154,7 @@ def _blocks(q: Tensor, k: Tensor, v: Tensor, first: Any, last: Any) -> Iterator[
     first, last = (torch.as_tensor(end).long().expand(batch, q_len) for end in ends)
     first, last = first.clamp(0, kv_len), last.clamp(-1, kv_len - 1)
     step = 1 if q_len == 1 else QUERY_BLOCK
-    for start in range(0, q_len if batch else 0, step):
+    for start in range(0, q_len if q.numel() else 0, step):
         queries = slice(start, min(start + step, q_len))
         keys = slice(int(first[:, queries].min()), int(last[:, queries].max()) + 1)
         length = max(FEWEST_KEYS, 1 << (keys.stop - keys.start - 1).bit_length())

@@ -5,6 +5,7 @@ and the ties.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -74,9 +76,14 @@ class LowbitQuantizer(HfQuantizer):
             opened = [files.enter_context(safe_open(path, "pt")) for path in checkpoint_files]
             _pack_skeleton(model, _Checkpoint(opened, self.quantization_config.tied))
         models.adapt(model)
-        for module in filter(
-            _is_split, model.modules()
-        ):  # a model's `_init_weights` may ask for it, and passes over it
+        # transformers fills a parameter that is not saved only if it is listed as tied.
+        ties, owners = model.all_tied_weights_keys, dict[int, str]()
+        for key, array in model.named_parameters(remove_duplicate=False):
+            if ".packed." in key and (owner := owners.setdefault(id(array), key)) != key:
+                ties[key] = owner
+                ties.pop(owner, None)
+        # A model's `_init_weights` may look this parameter up. It passes over a packed layer.
+        for module in filter(_is_split, model.modules()):
             vars(module)["gate_up_proj"] = module.gate_proj
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
@@ -86,6 +93,17 @@ class LowbitQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         return models.dequantize_model(model if dtype is None else model.to(dtype))
+
+
+@functools.wraps(PreTrainedModel.save_pretrained)
+def _save_pretrained(model: Any, *args: Any, **named: Any) -> Any:
+    """A model has no quantizer yet if only a part of it was passed to `quantize_model`, or layers were set by hand."""
+    if getattr(model, "hf_quantizer", None) is None and models.named_layers(model):
+        models.adapt(model)
+    return _save_pretrained.__wrapped__(model, *args, **named)
+
+
+PreTrainedModel.save_pretrained = _save_pretrained
 
 
 def _dense_key(model: nn.Module, name: str) -> str:
@@ -163,8 +181,11 @@ def _pack_skeleton(model: Any, checkpoint: _Checkpoint) -> None:
             raise ValueError(f"from_pretrained: {name} holds weights of {shapes}, but the config makes them {wanted}.")
         surgery.pack(module.float() if models.keeps_float32(name, in_float32) else module, weights, None)
 
-    markers = {
-        _dense_key(model, name).removeprefix(f"{model.base_model_prefix}.") for name in models.named_layers(model)
-    }
+    layers, prefix = models.named_layers(model), model.base_model_prefix
+    used = {checkpoint.find(name, prefix) for name in layers}
+    for name, owner in checkpoint.tied.items():
+        if name in used and owner not in used:
+            raise ValueError(f"from_pretrained: {name} is saved as {owner}, which {type(model).__name__} lacks.")
+    markers = {_dense_key(model, name).removeprefix(f"{prefix}.") for name in layers}
     ignored = (rf"(^|\.){re.escape(marker)}$" for marker in markers)
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}

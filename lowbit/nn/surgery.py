@@ -90,7 +90,8 @@ def _state_hooks(module: nn.Module) -> list[Any]:
 def _follow_state(module: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     """Version 1 left subclasses and most experts dense, so a state of that version makes them dense again."""
     parts = ["weight" if part == ITSELF else part for part in packed_layers(module)]
-    if any(prefix + part in state_dict for part in parts):
+    # A saved folder has an empty tensor under each such key.
+    if any(prefix + part in state_dict and state_dict[prefix + part].numel() for part in parts):
         unpack(module, requires_grad=True)
 
 

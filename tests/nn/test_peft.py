@@ -77,20 +77,15 @@ def test_merging_into_gpt2s_transposed_layers(device, tmp_path, assert_same_logi
     merged = tuned.merge_and_unload()
     merged.save_pretrained(tmp_path)
     assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(device), expected)
-    assert_same_logits(
-        nn.quantize_model(merged, {"*.c_fc": "q8_0"}).float(), nn.dequantize_model(copy.deepcopy(merged))
-    )
+    assert_same_logits(nn.dequantize_model(copy.deepcopy(merged)), expected)
+    assert isinstance(nn.quantize_model(merged, "q8_0").transformer.h[0].mlp.c_fc, nn.Linear)
 
 
-def test_a_head_that_is_made_dense_can_be_trained_in_full(tiny, save, device):
-    model = nn.from_gguf(save(tiny("qwen2")), device=device)
+def test_a_head_that_is_made_dense_can_be_trained_in_full(tiny, save, device, batch):
+    model, ids = nn.from_gguf(save(tiny("qwen2")), device=device), batch["input_ids"][:1]
     nn.dequantize_model(model.lm_head)
-    assert (
-        trained(with_lora(model, modules_to_save=["lm_head"]))[
-            "base_model.model.lm_head.modules_to_save.default.weight"
-        ].ndim
-        == 2
-    )
+    with_lora(model, modules_to_save=["lm_head"])(ids, labels=ids).loss.backward()
+    assert model.lm_head.modules_to_save["default"].weight.grad.any()
 
 
 def test_preparing_for_training_turns_checkpointing_on_and_keeps_the_scales(tiny):

@@ -38,13 +38,30 @@ def test_a_saved_model_comes_back_packed(family, shard, tiny, save, device, tmp_
     assert_same_logits(loaded, source.dense)
 
 
-def test_scales_keep_their_bits_in_any_dtype_and_without_the_head(tiny, tmp_path):
+def test_a_folder_loads_in_another_dtype_and_without_its_head(tiny, tmp_path):
     model = nn.quantize_model(tiny("llama").dense.cpu(), "nf4", nested=True)
     model.save_pretrained(tmp_path)
-    loaded = AutoModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    assert loaded.dtype == loaded(torch.tensor([[1]])).last_hidden_state.dtype == torch.bfloat16
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert loaded.dtype == loaded(torch.tensor([[1]])).logits.dtype == torch.bfloat16
     assert loaded.half().dtype == torch.float16
-    torch.testing.assert_close(loaded.embed_tokens.weight.arrays, model.lm_head.weight.arrays, rtol=0, atol=0)
+    for body in (loaded.model, AutoModel.from_pretrained(tmp_path)):
+        torch.testing.assert_close(body.embed_tokens.weight.arrays, model.lm_head.weight.arrays, rtol=0, atol=0)
+
+
+def test_a_model_that_was_packed_only_in_part_is_saved(tiny, device, tmp_path, assert_same_logits):
+    model = tiny("llama").dense
+    nn.quantize_model(model.model.layers[0], "q4_0")
+    model.model.layers[1].mlp.up_proj = nn.Linear(model.model.layers[0].mlp.up_proj.packed)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path).to(device), model)
+
+
+def test_a_folders_weights_load_as_a_state_dict(tiny, tmp_path):
+    """Trainer resumes this way."""
+    model = nn.quantize_model(tiny("gemma3").dense, "q8_0")
+    model.save_pretrained(tmp_path)
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), strict=False)
+    assert is_tied(model)
 
 
 @pytest.mark.parametrize("head", [None, "q4_0"])

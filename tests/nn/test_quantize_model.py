@@ -134,7 +134,8 @@ def test_a_layer_that_cannot_be_packed_is_named():
 
 
 MOE = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
-# One model for each way of storing experts, and one whose linear layers are a subclass that reads its own weight.
+# One model for each way of storing experts. Falcon's linear layers read their own weight, OLMo keeps no float
+# parameter, and BERT's ties are patterns.
 KINDS = {
     "mixtral": MOE,
     "gpt_oss": MOE | {"head_dim": 16},
@@ -145,6 +146,8 @@ KINDS = {
     "dbrx": {"d_model": 64, "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4}}
     | {"ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2}},
     "falcon": {},
+    "olmo": {"intermediate_size": 32},
+    "bert": {"intermediate_size": 32, "is_decoder": True},
 }
 
 
