@@ -5,11 +5,11 @@ import torch
 from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.metal_kernels.launch import FLOATS, Shader, simd_group_each, threadgroup_each
+from lowbit.metal_kernels.matrices import as_matrix, copy_back
 from lowbit.metal_kernels.operands import counting, operand
 from lowbit.metal_kernels.sources import shader_constant
 from lowbit.metal_kernels.weights import DECODERS, weight_buffers
 from lowbit.tensor import QuantizedTensor
-from lowbit.torch_matrices import as_matrix, copy_back
 
 _GEMV = Shader("linear.metal", "gemv", DECODERS, FLOATS)
 _GEMM = Shader("linear.metal", "gemm", DECODERS, FLOATS)

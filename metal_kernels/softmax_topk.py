@@ -4,7 +4,7 @@ import torch
 
 from lowbit import ops
 from lowbit.metal_kernels.launch import FLOATS, Shader, simd_group_each
-from lowbit.torch_matrices import as_matrix, copy_back
+from lowbit.metal_kernels.matrices import as_matrix, copy_back
 
 _SPARSE = Shader("softmax_topk.metal", "softmax_topk", FLOATS)
 _DENSE = Shader("softmax_topk.metal", "softmax_topk_dense", FLOATS)

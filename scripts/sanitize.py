@@ -2,7 +2,7 @@
 
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python scripts/sanitize.py [OP ...]
 
-`lowbit conform` puts guard bytes round its arrays, so there the sanitizer would miss a small overrun.
+`lowbit conform` puts guard bytes around its arrays, so there the sanitizer would miss a small overrun.
 """
 
 import sys
@@ -18,9 +18,11 @@ from lowbit.conformance.ops import OPS
 
 def run(op: str, format: str) -> int:
     cases = [draw_case(OPS[op], format, 0, index) for index in range(OPS[op].count)]
-    cases = list(filter(load_backend("triton").supports, cases))
+    backend = load_backend("triton")
+    cases = list(filter(backend.supports, cases))
     for case in cases:
-        getattr(triton_kernels, op)(**map_arrays(lambda array: to_torch(array).cuda(), case.arguments))
+        with backend.choosing_kernels(case):
+            getattr(triton_kernels, op)(**map_arrays(lambda array: to_torch(array).cuda(), case.arguments))
     torch.cuda.synchronize()
     return len(cases)
 

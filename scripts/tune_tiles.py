@@ -1,4 +1,4 @@
-"""Times the candidates for each row of `triton_kernels/tiles.py` on this machine's GPU, and rewrites that table.
+"""Times the candidates for each row of the tuning table on this machine's GPU, and writes its `tuning/` file.
 
     python scripts/tune_tiles.py [NAME ...]
 
@@ -6,7 +6,6 @@ With names, only the rows that start with one of them are tuned. Run `lowbit con
 """
 
 import functools
-import inspect
 import itertools
 import json
 import statistics
@@ -24,16 +23,14 @@ from lowbit.bench.compile_ahead import compile_ahead
 from lowbit.bench.results import WrongResult
 from lowbit.bench.timing import copies_for, device_us, require_close
 from lowbit.bench.weights import random_weights
-from lowbit.triton_kernels import tiles
-from lowbit.triton_kernels.flash.plan import choose_tiles
+from lowbit.caches import clear_caches
 from lowbit.triton_kernels.launch import card
+from lowbit.triton_kernels.tuning import Tile, path_for, tiles_for
 
 DEVICE = "cuda"
-LEAST_GAIN = 1.03  # a smaller one may be noise, and the present tile stays
+MIN_GAIN = 1.03  # a smaller one may be noise, and the present tile stays
 TOLERANCE = 0.0625  # two steps of bfloat16 at four times the RMS of a row of the result
 BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
-
-Tile = dict[str, int]
 
 
 class Linear(NamedTuple):
@@ -119,18 +116,25 @@ TRIALS = {
 }
 
 
+def present_table() -> dict[str, Tile]:
+    return tiles_for(card(torch.device(DEVICE, 0)).capability)
+
+
 def candidates(name: str) -> list[Tile]:
     """The present tile comes first."""
-    present, choices = tiles.TILES[name], TRIALS[name].choices
+    present, choices = present_table()[name], TRIALS[name].choices
     every = (dict(zip(choices, values)) for values in itertools.product(*choices.values()))
     return [present, *(tile for tile in every if tile != present)]
 
 
 def call_with(name: str, tile: Tile, op: str, *inputs: Any) -> torch.Tensor:
-    """Goes round the caches, which would hold on to another tile."""
-    choose_tiles.cache_clear()
-    with mock.patch.dict(tiles.TILES, {name: tile}):
-        return inspect.unwrap(getattr(tk, op))(*inputs)
+    """No cached plan may hold another tile, nor keep this one afterwards."""
+    clear_caches()
+    try:
+        with mock.patch.dict(tiles_for(card(inputs[0].device).capability), {name: tile}):
+            return getattr(tk, op)(*inputs)
+    finally:
+        clear_caches()
 
 
 def time_candidates(name: str) -> list[tuple[float, Tile]]:
@@ -139,7 +143,7 @@ def time_candidates(name: str) -> list[tuple[float, Tile]]:
     for case in TRIALS[name].cases:
         first = case.inputs(DEVICE)
         sets = [first, *(case.inputs(DEVICE) for _ in range(copies_for(sum(x.nbytes for x in first)) - 1))]
-        expected = call_with(name, tiles.TILES[name], case.op, *first).float()
+        expected = call_with(name, present_table()[name], case.op, *first).float()
         rms = expected.square().mean(dim=-1, keepdim=True).sqrt()
         for tile, times in list(right):
             call = functools.partial(call_with, name, tile, case.op)
@@ -154,13 +158,12 @@ def time_candidates(name: str) -> list[tuple[float, Tile]]:
 
 
 def choose(present: Tile, timed: Sequence[tuple[float, Tile]]) -> Tile:
-    return min(timed, key=lambda pair: pair[0] * (1 if pair[1] == present else LEAST_GAIN))[1]
+    return min(timed, key=lambda pair: pair[0] * (1 if pair[1] == present else MIN_GAIN))[1]
 
 
 def rewrite(path: Path, table: dict[str, Tile]) -> None:
-    head, opening, _ = path.read_text(encoding="utf-8").partition(" = {\n")
-    rows = "".join(f"    {json.dumps(name)}: {json.dumps(tile)},\n" for name, tile in table.items())
-    path.write_text(f"{head}{opening}{rows}}}\n", encoding="utf-8")
+    rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(tile)}" for name, tile in table.items())
+    path.write_text(f"{{\n{rows}\n}}\n", encoding="utf-8")
 
 
 def tune(names: Sequence[str], path: Path) -> None:
@@ -170,7 +173,7 @@ def tune(names: Sequence[str], path: Path) -> None:
         batches += [[functools.partial(call_with, name, tile, *call) for call in calls] for tile in candidates(name)]
     compile_ahead(card(torch.device(DEVICE, 0)), batches)
 
-    table = dict(tiles.TILES)
+    table = dict(present_table())
     for name in names:
         timed = time_candidates(name)
         table[name] = choose(table[name], timed)
@@ -185,4 +188,4 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("Tuning needs an NVIDIA GPU, and torch finds none.")
     torch.manual_seed(0)
-    tune(wanted, Path(tiles.__file__))
+    tune(wanted, path_for(card(torch.device(DEVICE, 0)).capability))

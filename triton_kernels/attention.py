@@ -2,101 +2,103 @@
 
 from typing import Any
 
-import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.triton_kernels.flash import specialised
-from lowbit.triton_kernels.flash.plan import FEW_ROWS, MANY_ROWS, Tiles, choose_tiles, make_plan, needs_float32
-from lowbit.triton_kernels.flash.portable import attend
+from lowbit.triton_kernels.flash.config import FEW_ROWS, MANY_ROWS, Tiles, choose_tiles, make_config, needs_float32
+from lowbit.triton_kernels.flash.portable import attention_portable
 from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch, room_for_splits
-from lowbit.triton_kernels.launch import broadcast_strides, card, is_hopper, launch
 from lowbit.triton_kernels.merge_attention import Partial
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
-RangeEnd = torch.Tensor | int | None
+RangeEnd = Buffer | int | None
 
-LEAST_GAIN = 2.0**-100
+MIN_GAIN = 2.0**-100
 # Many short sweeps go quicker in the portable kernel, where one program's start overlaps another's loop.
 SHORT_KEYS = 512
 
 
 @ops.attention.implement("triton")
-def attention(out: torch.Tensor, *arguments: Any) -> None:
-    _attend((out,), *arguments)
+def attention(plan: Plan, out: Buffer, *arguments: Any) -> None:
+    _attend(plan, (out,), *arguments)
 
 
 @ops.attention_partial.implement("triton")
-def attention_partial(partial: Partial, *arguments: Any) -> None:
-    _attend(partial, *arguments)
+def attention_partial(plan: Plan, partial: Partial, *arguments: Any) -> None:
+    _attend(plan, partial, *arguments)
 
 
 def _attend(
-    results: tuple[torch.Tensor, ...],
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    plan: Plan,
+    results: tuple[Buffer, ...],
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
     first: RangeEnd,
     last: RangeEnd,
     scale: float | None,
     soft_cap: float | None,
 ) -> None:
     (batch, q_len, heads, dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
-    rows, device = batch * q_len * heads, q.device
+    rows = batch * q_len * heads
     if not rows:
         return
-    gpu, group = card(device), heads // kv_heads
+    gpu, group = plan.gpu, heads // kv_heads
     float32, few_rows = needs_float32(q.dtype, k.dtype), q_len * group <= FEW_ROWS
     tma = not (few_rows or float32) and gpu.capability == 90 and _tma_can_read(k) and _tma_can_read(v)
     short = kv_len <= SHORT_KEYS and rows >= MANY_ROWS and max(dim, v_dim) <= 128
-    tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, tma and is_hopper(device) and not short)
+    portable = plan.interpreted or not plan.hopper or plan.overrides.kernel == "portable"
+    specialise = tma and not portable and (not short or plan.overrides.kernel == "specialised")
+    tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, specialise)
     programs, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
     room = room_for_splits(gpu, tiles, programs * slices)
     splits = count_splits(room, rows, kv_len)
 
-    squash, *factors = _logit_factors(dim**-0.5 if scale is None else float(scale), soft_cap, q.dtype)
+    squash, *factors = _logit_factors(dim**-0.5 if scale is None else scale, soft_cap, q.dtype)
     may_leak = tma or q_len > 1  # the rows of a lone query share one range, and pointers read nothing outside it
-    plan = make_plan(*tiles[:4], dim, v_dim, kv_heads, group, squash, float32, tma, may_leak, splits > 1)
+    config = make_config(*tiles[:4], dim, v_dim, kv_heads, group, squash, float32, tma, may_leak, splits > 1)
 
     sources = (_descriptor(k, tiles, tiles.k_width), _descriptor(v, tiles, tiles.v_width)) if tma else (k, v)
-    targets = results if splits == 1 else (new_scratch(q, rows * splits, v_dim),)
-    launch(
-        specialised.attend if tiles.specialised else attend,
+    targets = results if splits == 1 else (new_scratch(plan, rows * splits, v_dim),)
+    plan.launch(
+        specialised.attention_specialised if tiles.specialised else attention_portable,
         (programs * splits, slices),
-        device,
-        *(q, *sources, targets, q.stride(), k.stride(), v.stride()),
+        *(q, *sources, targets, q.strides, k.strides, v.strides),
         *((0, 0, 0) if first is None else _range_end(first, kv_len)),
         *((kv_len - q_len, 0, 1) if last is None else _range_end(last, kv_len)),
         *(batch, q_len, kv_len, splits, *factors),
-        PLAN=plan,
+        CONFIG=config,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
     if splits > 1:
-        merge_splits(targets[0], results, rows, splits, room, v_dim)
+        merge_splits(plan, targets[0], results, rows, splits, room, v_dim)
 
 
-def _logit_factors(scale: float, soft_cap: float | None, dtype: torch.dtype) -> tuple[str, float, float]:
+def _logit_factors(scale: float, soft_cap: float | None, dtype: str) -> tuple[str, float, float]:
     """Writes a logit as `gain · squash(inner_scale · q·k)`. The gain comes after the maximum, so must be positive."""
     if soft_cap:
-        return "tanh" if dtype == torch.float32 else "fast tanh", scale / float(soft_cap), float(soft_cap)
-    return ("none", 1.0, scale) if scale >= LEAST_GAIN else ("scale", scale, 1.0)
+        return "tanh" if dtype == "float32" else "fast tanh", scale / soft_cap, soft_cap
+    return ("none", 1.0, scale) if scale >= MIN_GAIN else ("scale", scale, 1.0)
 
 
-def _range_end(end: torch.Tensor | int, kv_len: int) -> tuple[Any, int, int]:
+def _range_end(end: Buffer | int, kv_len: int) -> tuple[Any, int, int]:
     """A table or a number, with its strides over the batch and the queries."""
-    if isinstance(end, torch.Tensor):
-        return end, *broadcast_strides(end)
-    return max(-1, min(int(end), kv_len)), 0, 0
+    if isinstance(end, Buffer):
+        return end, *end.broadcast_strides()
+    return max(-1, min(end, kv_len)), 0, 0
 
 
-def _tma_can_read(x: torch.Tensor) -> bool:
+def _tma_can_read(x: Buffer) -> bool:
     """Channels must be contiguous, and all else at multiples of 16 bytes."""
-    *outer, inner = x.stride()
-    aligned = x.data_ptr() % 16 == 0 and all(0 < stride < 2**39 and stride % 8 == 0 for stride in outer)
-    return inner == 1 and aligned and x.numel() > 0
+    *outer, inner = x.strides
+    aligned = x.is_aligned and all(0 < stride < 2**39 and stride % 8 == 0 for stride in outer)
+    return inner == 1 and aligned and x.size > 0
 
 
-def _descriptor(x: torch.Tensor, tiles: Tiles, width: int) -> Any:
-    describe = specialised.descriptor if tiles.specialised else TensorDescriptor.from_tensor
-    return describe(x, [1, tiles.keys, 1, width])
+def _descriptor(x: Buffer, tiles: Tiles, width: int) -> Any:
+    layout = x, list(x.shape), list(x.strides), [1, tiles.keys, 1, width]
+    return specialised.descriptor(*layout) if tiles.specialised else TensorDescriptor(*layout)

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 
@@ -11,40 +10,41 @@ from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode
-from lowbit.triton_kernels.launch import launch
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 THREADS, RUNS = 128, 4
 LARGEST_TILE = THREADS * RUNS * 8
 
 
 @ops.dequantize.implement("triton")
-def dequantize(out: torch.Tensor, w: QuantizedTensor, out_dtype: str, rows: torch.Tensor | None) -> None:
+def dequantize(plan: Plan, out: Buffer, w: QuantizedTensor, out_dtype: str, rows: Buffer | None) -> None:
     if rows is None:
-        decode_into(out, w, 0)
+        decode_into(plan, out, w, 0)
     elif w.shape[0] == 0:
-        out.zero_()
+        plan.copy(out, None)
     else:
-        _launch(out, w, w.shape[1], rows.contiguous(), 0, w.shape[1])
+        _launch(plan, out, w, w.shape[1], plan.contiguous(rows), 0, w.shape[1])
 
 
-def decode_into(out: torch.Tensor, w: QuantizedTensor, start: int) -> None:
-    """Fill a contiguous `out` from the flattened `w`, from element `start` on, which is a multiple of LARGEST_TILE."""
-    _launch(out, w, math.prod(w.shape), None, start, out.numel())
+def decode_into(plan: Plan, out: Buffer, w: QuantizedTensor, start: int) -> None:
+    """Fills a contiguous `out` from the flattened `w`, from element `start` on, which is a multiple of LARGEST_TILE."""
+    _launch(plan, out, w, math.prod(w.shape), None, start, out.size)
 
 
-def _launch(out: torch.Tensor, w: QuantizedTensor, k: int, rows: torch.Tensor | None, start: int, count: int) -> None:
-    length = 16 // out.element_size()  # one 16-byte store for each run
+def _launch(plan: Plan, out: Buffer, w: QuantizedTensor, k: int, rows: Buffer | None, start: int, count: int) -> None:
+    length = 16 // out.dtype.itemsize  # one 16-byte store for each run
     tile = THREADS * RUNS * length
     tiles = cdiv(count, tile)
-    grid = (tiles if rows is None else tiles * rows.numel(),)
-    launch(
-        _dequantize, grid, out.device, packed(w, k), rows, out, 0 if rows is None else w.shape[0], tiles, start, count,
+    n, grid = (0, (tiles,)) if rows is None else (w.shape[0], (tiles * rows.size,))
+    plan.launch(
+        dequantize_weights, grid, packed(plan, w, k), rows, out, n, tiles, start, count,
         F=decoder(w.format, k, tile), LENGTH=length, THREADS=THREADS, RUNS=RUNS, num_warps=THREADS // 32,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["n", "tiles"])
-def _dequantize(
+def dequantize_weights(
     w: tl.tuple,
     rows: "tl.tensor | None",
     out: tl.tensor,

@@ -1,46 +1,38 @@
 """The linear layer of a mixture of experts, over packed weights."""
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit import ops
-from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels.launch import launch
-from lowbit.triton_kernels.matmul import cuda_cores, tensor_cores
+from lowbit.triton_kernels.matmul import choose
 from lowbit.triton_kernels.matmul.operands import Routing, output
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 
 @ops.expert_linear.implement("triton")
-def expert_linear(y: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> None:
-    if y.numel() == 0:
+def expert_linear(plan: Plan, y: Buffer, x: Buffer, w: QuantizedTensor, experts: Buffer) -> None:
+    if not y.size:
         return
-    (n_experts, n, k), slots = w.shape, experts.numel()
-    experts, slots_per_row = experts.contiguous(), y.shape[1] if x.ndim == 2 else 1
-    x, out = x.flatten(0, -2), output(y.view(slots, n), None)
-
-    # Sorting the slots by expert pays once several share one.
-    if slots <= max(8, n_experts) or k == 0 or n_experts == 0:
-        multiply, tokens = cuda_cores.multiply, 1
-    elif x.dtype == torch.float32:
-        multiply, tokens = cuda_cores.multiply, cuda_cores.MOST_TOKENS
-    else:
-        multiply, tokens = tensor_cores.multiply, tensor_cores.tile_tokens(w, cdiv(slots, n_experts))
-    order = _order(experts, n_experts, tokens) if tokens > 1 else None
-    multiply(x, w, out, tokens, Routing(experts, n_experts, slots_per_row, order))
+    n_experts, slots = w.shape[0], experts.size
+    experts, slots_per_row = plan.contiguous(experts), experts.shape[1] if len(x.shape) == 2 else 1
+    multiply, tokens = choose.for_experts(plan, w, slots, x.dtype == "float32")
+    order = _order(plan, experts, n_experts, tokens) if tokens > 1 else None
+    out = output(plan, plan.matrix(y), None)
+    multiply(plan, plan.matrix(x), w, out, routing=Routing(experts, n_experts, slots_per_row, order))
 
 
-def _order(experts: torch.Tensor, n_experts: int, tokens: int) -> torch.Tensor:
-    """The slots by expert, in tiles of `tokens`. The length is a bound, since the host never sees the counts."""
-    slots, groups = experts.numel(), n_experts + 1
-    order = experts.new_empty((slots // tokens + groups) * tokens, dtype=torch.int32)
-    launch(_sort, (groups,), experts.device, experts, order, slots, n_experts, TOKENS=tokens, BLOCK=2048, num_warps=8)
+def _order(plan: Plan, experts: Buffer, n_experts: int, tokens: int) -> Buffer:
+    """The slots by expert, in tiles of `tokens`. The length is an upper bound, since the host never sees the counts."""
+    slots, groups = experts.size, n_experts + 1
+    order = plan.empty([(slots // tokens + groups) * tokens], "int32")
+    plan.launch(sort_slots, (groups,), experts, order, slots, n_experts, TOKENS=tokens, BLOCK=2048, num_warps=8)
     return order
 
 
 @triton.jit(do_not_specialize=["slots", "n_experts"])
-def _sort(
+def sort_slots(
     experts: tl.tensor,
     order: tl.tensor,
     slots: tl.tensor,

@@ -2,50 +2,42 @@
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.triton_kernels.intrinsics import INF, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import launch, next_power_of_2
+from lowbit.triton_kernels.ptx.intrinsics import INF, next_power_of_2, wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
-Partial = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+Partial = tuple[Buffer, ...]  # (out, max_logit, exp_sum)
 
-MOST_PARTIALS = 8  # in one launch. Each count is a compiled kernel, so more are merged in rounds.
+MAX_PARTIALS = 8  # in one launch. Each count is a compiled kernel, so more are merged in rounds.
 TILE_ELEMENTS = 1024
 
 
 @ops.merge_attention.implement("triton")
-def merge_attention(results: Partial, partials: Sequence[Sequence[torch.Tensor]]) -> None:
-    device = results[0].device
-    merged = _merge(device, partials[:MOST_PARTIALS])
-    for start in range(MOST_PARTIALS, len(partials), MOST_PARTIALS - 1):
-        merged = _merge(device, [merged, *partials[start : start + MOST_PARTIALS - 1]])
-    for result, value in zip(results, merged):
-        result.copy_(value)
+def merge_attention(plan: Plan, results: Partial, partials: Sequence[Partial]) -> None:
+    pending = partials[:MAX_PARTIALS]
+    for start in range(MAX_PARTIALS, len(partials), MAX_PARTIALS - 1):
+        merged = tuple(plan.empty(result.shape, "float32") for result in results)
+        _merge(plan, merged, pending)
+        pending = [merged, *partials[start : start + MAX_PARTIALS - 1]]
+    _merge(plan, results, pending)
 
 
-def new_partial(like: torch.Tensor, shape: Sequence[int]) -> Partial:
-    """Room for a partial whose `out` has this shape, on the device of `like`."""
-    out = like.new_empty(shape, dtype=torch.float32)
-    return out, out.new_empty(shape[:3]), out.new_empty(shape[:3])
-
-
-def _merge(device: torch.device, partials: Sequence[Sequence[torch.Tensor]]) -> Partial:
-    fields = [tuple(x.contiguous() for x in field) for field in zip(*partials)]
-    merged = new_partial(partials[0][0], partials[0][0].shape)
-    rows, v_dim = merged[1].numel(), merged[0].shape[3]
+def _merge(plan: Plan, merged: Partial, partials: Sequence[Partial]) -> None:
+    fields = [tuple(map(plan.contiguous, field)) for field in zip(*partials)]
+    rows, v_dim = merged[1].size, merged[0].shape[3]
     width = min(TILE_ELEMENTS, next_power_of_2(v_dim))
     tile_rows = min(128, TILE_ELEMENTS // width)
     grid = cdiv(rows, tile_rows), max(1, cdiv(v_dim, width))
-    launch(_merge_partials, grid, device, *fields, merged, rows, V_DIM=v_dim, TILE_ROWS=tile_rows, WIDTH=width)
-    return merged
+    plan.launch(merge_partials, grid, *fields, merged, rows, V_DIM=v_dim, TILE_ROWS=tile_rows, WIDTH=width)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _merge_partials(
+def merge_partials(
     outs: tl.tuple,
     max_logits: tl.tuple,
     exp_sums: tl.tuple,

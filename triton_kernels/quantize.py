@@ -1,89 +1,62 @@
 """The closed-form quantisers. Every rounding is the reference's, so that the codes are too."""
 
-import functools
 import math
-from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.formats import TABLE_FORMATS, BlockFormat, TableFormat, find_format
+from lowbit.code_tables import DYNAMIC_MAP
+from lowbit.formats import FORMATS, BlockFormat
 from lowbit.ops.quantize import has_quantize_kernel
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels.launch import launch
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 TILE = 2048  # weights per program, unless one block is more
 
 
 @ops.quantize.implement("triton")
 def quantize(
-    w: QuantizedTensor, x: torch.Tensor, format: str, block_size: int | None, nested: bool, code: Any, importance: Any
+    plan: Plan,
+    w: QuantizedTensor,
+    x: Buffer,
+    format: str,
+    block_size: int | None,
+    nested: bool,
+    code: Buffer | None,
+    importance: Buffer | None,
 ) -> None:
     has_quantize_kernel(w.format)
-    for name, array in _quantize(x, find_format(format, "quantize"), w.block_size, nested, code).arrays.items():
-        w.arrays[name].copy_(array)
-
-
-def _quantize(x: torch.Tensor, found: Any, block_size: int, nested: bool, code: Any) -> QuantizedTensor:
-    x = x.detach().contiguous()
+    found, arrays, x = FORMATS[w.format], w.arrays, plan.contiguous(x)
     if isinstance(found, BlockFormat):
-        return _quantize_blocks(x, found)
-    data, absmax, code = _quantize_table(x, found, block_size, code)
-    scales = _nest(absmax, found.nested_block_size(block_size)) if nested else {"absmax": absmax}
-    return QuantizedTensor.from_codes(data, found.name, x.shape, block_size=block_size, code=code, **scales)
+        plan.launch(
+            quantize_blocks, (cdiv(x.size, TILE),), x, arrays["data"], x.size // found.block_size,
+            FORMAT=found.name, BLOCK_BYTES=found.block_bytes, BLOCKS=TILE // found.block_size,
+            enable_fp_fusion=False,  # the reference rounds x·r + 8.5 twice
+        )  # fmt: skip
+        return
+    code = plan.constant(found.code) if code is None else plan.contiguous(code)
+    scales = plan.empty(arrays["absmax"].shape, "float32") if nested else arrays["absmax"]
+    _encode(plan, (arrays["data"], scales, arrays["code"]), x, code, w.block_size)
+    if w.nested_block_size:  # the scales are quantised as `int8`, around their mean
+        plan.launch(mean_of_finite, (1,), scales, arrays["offset"], scales.size, TILE=4 * TILE, num_warps=16)
+        results = arrays["absmax"], arrays["nested_absmax"], arrays["nested_code"]
+        _encode(plan, results, scales, plan.constant(DYNAMIC_MAP), w.nested_block_size, arrays["offset"])
 
 
-def _quantize_blocks(x: torch.Tensor, format: BlockFormat) -> QuantizedTensor:
-    blocks = x.numel() // format.block_size
-    data = x.new_empty(blocks * format.block_bytes, dtype=torch.uint8)
-    launch(
-        _block_kernel,
-        (cdiv(x.numel(), TILE),),
-        x.device,
-        x,
-        data,
-        blocks,
-        FORMAT=format.name,
-        BLOCK_BYTES=format.block_bytes,
-        BLOCKS=TILE // format.block_size,
-        enable_fp_fusion=False,  # x·r + 8.5 rounds twice
-    )
-    return QuantizedTensor.from_ggml(data, format.name, x.shape)
-
-
-def _quantize_table(
-    x: torch.Tensor, format: TableFormat, block_size: int, code: torch.Tensor | None, offset: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The packed codes of `x − offset`, the scales, and a copy of the table."""
-    entries, count, device = 2**format.bits, x.numel(), x.device
-    source = _default_table(format.name, device) if code is None else code.detach().contiguous()
-    table, midpoints = source.new_empty(entries), source.new_empty(entries)
-    order = source.new_empty(entries, dtype=torch.uint8)
-    launch(_sort_kernel, (entries // 16,), device, source, table, midpoints, order, ENTRIES=entries, CHUNK=16)
-
-    data = x.new_empty(cdiv(count * format.bits, 8), dtype=torch.uint8)
-    absmax = source.new_empty(cdiv(count, block_size))
-    blocks = cdiv(TILE, block_size)
-    arguments = (x, offset, midpoints, order, data, absmax, count)
-    grid = (cdiv(len(absmax), blocks),)
-    launch(_table_kernel, grid, device, *arguments, BITS=format.bits, BLOCK_SIZE=block_size, BLOCKS=blocks)
-    return data, absmax, table
-
-
-def _nest(absmax: torch.Tensor, block_size: int) -> dict[str, Any]:
-    offset = absmax.new_empty(1)
-    launch(_finite_mean_kernel, (1,), absmax.device, absmax, offset, len(absmax), TILE=4 * TILE, num_warps=16)
-    parts = _quantize_table(absmax, TABLE_FORMATS["int8"], block_size, None, offset)
-    return dict(zip(("absmax", "nested_absmax", "nested_code"), parts), nested_block_size=block_size, offset=offset)
-
-
-@functools.cache
-def _default_table(format: str, device: torch.device) -> torch.Tensor:
-    """Cached because a copy from the host would make every call wait, and cannot be captured in a CUDA graph."""
-    return torch.tensor(TABLE_FORMATS[format].code, device=device)
+def _encode(
+    plan: Plan, results: tuple[Buffer, ...], x: Buffer, code: Buffer, block_size: int, offset: Buffer | None = None
+) -> None:
+    """`results` receive the packed codes of `x − offset`, the scales, and a copy of the table `code`."""
+    (data, scales, table), entries, blocks = results, code.size, cdiv(TILE, block_size)
+    midpoints, order = plan.empty([entries], "float32"), plan.empty([entries], "uint8")
+    plan.launch(sort_table, (entries // 16,), code, table, midpoints, order, ENTRIES=entries, CHUNK=16)
+    plan.launch(
+        quantize_to_table, (cdiv(scales.size, blocks),), x, offset, midpoints, order, data, scales, x.size,
+        BITS=entries.bit_length() - 1, BLOCK_SIZE=block_size, BLOCKS=blocks,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -104,7 +77,7 @@ def _reciprocal_or_zero(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _block_kernel(
+def quantize_blocks(
     x_pointer: tl.tensor,
     data: tl.tensor,
     blocks: tl.tensor,
@@ -136,7 +109,7 @@ def _block_kernel(
 
 
 @triton.jit
-def _sort_kernel(
+def sort_table(
     source: tl.tensor,
     table: tl.tensor,
     midpoints: tl.tensor,
@@ -157,7 +130,7 @@ def _sort_kernel(
 
 
 @triton.jit
-def _table_kernel(
+def quantize_to_table(
     x_pointer: tl.tensor,
     offset: tl.tensor | None,
     midpoints: tl.tensor,
@@ -195,7 +168,7 @@ def _table_kernel(
 
 
 @triton.jit
-def _finite_mean_kernel(scales: tl.tensor, mean: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
+def mean_of_finite(scales: tl.tensor, mean: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
     """One program, so that the order of the sum is fixed, and in float64, so that it cannot overflow."""
     total, finite_count = tl.zeros((TILE,), tl.float64), tl.zeros((TILE,), tl.int32)
     for start in range(0, count, TILE):

@@ -1,46 +1,40 @@
 """Gemma's preparation of queries and keys in one pass: a norm over each head, a scale, and a rotation."""
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit import ops
-from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import broadcast_strides
-from lowbit.triton_kernels.rotary import (
-    launch_over_heads,
-    load_angles,
-    load_channels,
-    locate,
-    rotate,
-    store_channels,
-)
+from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.rotary import launch_over_heads, load_angles, load_channels, locate, rotate, store_channels
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 
 @ops.rmsnorm_rope.implement("triton")
 def rmsnorm_rope(
-    out: torch.Tensor,
-    x: torch.Tensor,
-    weight: torch.Tensor | None,
-    positions: torch.Tensor,
-    frequencies: torch.Tensor,
+    plan: Plan,
+    out: Buffer,
+    x: Buffer,
+    weight: Buffer | None,
+    positions: Buffer,
+    frequencies: Buffer,
     eps: float,
     weight_offset: float,
     scale: float,
     out_dtype: str | None,
 ) -> None:
-    launch_over_heads(
-        _rmsnorm_rope,
-        x,
-        len(frequencies),
-        *(weight, positions, frequencies, out),
-        *(x.stride(), 0 if weight is None else weight.stride(0), *broadcast_strides(positions), frequencies.stride(0)),
-        *(x.shape[1], float(eps), float(weight_offset), float(scale)),
+    strides = (
+        x.strides,
+        0 if weight is None else weight.strides[0],
+        *positions.broadcast_strides(),
+        *frequencies.strides,
     )
+    arguments = weight, positions, frequencies, out, *strides, x.shape[1], eps, weight_offset, scale
+    launch_over_heads(plan, rmsnorm_rope_kernel, x, frequencies.size, *arguments)
 
 
 @triton.jit(do_not_specialize=["positions", "position_batch_stride", "position_stride", "seq"])
-def _rmsnorm_rope(
+def rmsnorm_rope_kernel(
     x: tl.tensor,
     weight: tl.tensor | None,
     positions: tl.tensor,

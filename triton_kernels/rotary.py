@@ -1,31 +1,29 @@
 """What the two RoPE kernels share. Each program takes some heads of one token, which all turn by the same angles."""
 
-import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
-from lowbit.triton_kernels.intrinsics import padded
-from lowbit.triton_kernels.launch import launch, next_power_of_2
+from lowbit.triton_kernels.ptx.intrinsics import next_power_of_2, padded
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 MANY_TOKENS = 64
 # An accurate sine is slow, and a thread computes it once for all the heads it holds. More than this crowds registers.
 ELEMENTS_PER_THREAD = 32
 
 
-def launch_over_heads(kernel: Any, x: torch.Tensor, pairs: int, *arguments: Any) -> None:
+def launch_over_heads(plan: Plan, kernel: Any, x: Buffer, pairs: int, *arguments: Any) -> None:
     """The kernel takes `x`, then `arguments`."""
     batch, seq, heads, dim = x.shape
     tile_heads, warps = _tile(batch * seq >= MANY_TOKENS, heads, dim)
     grid = (batch * seq * cdiv(heads, tile_heads) if dim else 0,)
     constants = {"HEADS": heads, "DIM": dim, "PAIRS": pairs, "TILE_HEADS": tile_heads}
-    launch(kernel, grid, x.device, x, *arguments, **constants, num_warps=warps)
+    plan.launch(kernel, grid, x, *arguments, **constants, num_warps=warps)
 
 
-@functools.cache
 def _tile(many_tokens: bool, heads: int, dim: int) -> tuple[int, int]:
     """The heads and the warps of a program. With few tokens, one head each gives the shortest wait."""
     width, per_warp = next_power_of_2(dim), 32 * ELEMENTS_PER_THREAD

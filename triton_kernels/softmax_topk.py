@@ -6,16 +6,15 @@ no branch, and each expert chosen costs one integer maximum.
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.ops.softmax_topk import MAX_EXPERTS
-from lowbit.torch_matrices import as_matrix, copy_back
-from lowbit.triton_kernels.intrinsics import INF, padded, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import launch, next_power_of_2
+from lowbit.triton_kernels.ptx.intrinsics import INF, next_power_of_2, padded, wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 MANY_ROWS = 512
 INDEX_BITS = tl.constexpr((MAX_EXPERTS - 1).bit_length())
@@ -25,38 +24,28 @@ QUIET_NAN = tl.constexpr(0x7FC00000)
 
 
 @ops.softmax_topk.implement("triton")
-def softmax_topk(results: tuple[torch.Tensor, ...], logits: torch.Tensor, k: int, ties: str, renormalize: bool) -> None:
-    _route(_compact, logits.device, as_matrix(logits), results, k, ties, renormalize)
+def softmax_topk(plan: Plan, results: tuple[Buffer, ...], logits: Buffer, *options: Any) -> None:
+    _route(plan, softmax_topk_kernel, logits, results, *options)
 
 
 @ops.softmax_topk_dense.implement("triton")
-def softmax_topk_dense(out: torch.Tensor, logits: torch.Tensor, k: int, ties: str, renormalize: bool) -> None:
-    rows = as_matrix(out)
-    _route(_dense, out.device, as_matrix(logits), (rows, rows.stride()), k, ties, renormalize)
-    copy_back(out, rows)
+def softmax_topk_dense(plan: Plan, out: Buffer, logits: Buffer, *options: Any) -> None:
+    with plan.output_matrix(out) as rows:
+        _route(plan, softmax_topk_dense_kernel, logits, (rows, rows.strides), *options)
 
 
-def _route(
-    kernel: Any, device: torch.device, logits: torch.Tensor, outputs: tuple, k: int, ties: str, renormalize: bool
-) -> None:
+def _route(plan: Plan, kernel: Any, logits: Buffer, outputs: tuple, k: int, ties: str, renormalize: bool) -> None:
+    logits = plan.matrix(logits)
     rows, experts = logits.shape
     tile_rows, warps = (min(64, 1024 // next_power_of_2(experts)), 4) if rows >= MANY_ROWS else (1, 1)
-    launch(
-        kernel,
-        (cdiv(rows, tile_rows),),
-        device,
-        *(logits, logits.stride(), *outputs, rows),
-        EXPERTS=experts,
-        K=int(k),
-        PREFER_LAST=ties == "last",
-        RENORMALIZE=bool(renormalize),
-        TILE_ROWS=tile_rows,
-        num_warps=warps,
-    )
+    plan.launch(
+        kernel, (cdiv(rows, tile_rows),), logits, logits.strides, *outputs, rows,
+        EXPERTS=experts, K=k, PREFER_LAST=ties == "last", RENORMALIZE=renormalize, TILE_ROWS=tile_rows, num_warps=warps,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _compact(
+def softmax_topk_kernel(
     logits: tl.tensor,
     strides: tl.tuple,
     weights: tl.tensor,
@@ -86,7 +75,7 @@ def _compact(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _dense(
+def softmax_topk_dense_kernel(
     logits: tl.tensor,
     strides: tl.tuple,
     out: tl.tensor,

@@ -1,38 +1,26 @@
 """DeepSeek's rotary embedding, which turns adjacent channels at the end of each head."""
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit import ops
-from lowbit.triton_kernels.intrinsics import is_finite, padded, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import broadcast_strides
-from lowbit.triton_kernels.rotary import (
-    launch_over_heads,
-    load_angles,
-    load_channels,
-    locate,
-    rotate,
-    store_channels,
-)
+from lowbit.triton_kernels.ptx.intrinsics import is_finite, padded, wait_for_previous_kernel
+from lowbit.triton_kernels.rotary import launch_over_heads, load_angles, load_channels, locate, rotate, store_channels
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 
 @ops.tail_rope.implement("triton")
 def tail_rope(
-    out: torch.Tensor,
-    x: torch.Tensor,
-    positions: torch.Tensor,
-    frequencies: torch.Tensor,
-    inverse: bool,
-    out_dtype: str | None,
+    plan: Plan, out: Buffer, x: Buffer, positions: Buffer, frequencies: Buffer, inverse: bool, out_dtype: str | None
 ) -> None:
-    strides = x.stride(), *broadcast_strides(positions), frequencies.stride(0)
-    direction = -1.0 if inverse else 1.0
-    launch_over_heads(_tail_rope, x, len(frequencies), positions, frequencies, out, *strides, x.shape[1], direction)
+    strides = x.strides, *positions.broadcast_strides(), *frequencies.strides
+    arguments = positions, frequencies, out, *strides, x.shape[1], -1.0 if inverse else 1.0
+    launch_over_heads(plan, tail_rope_kernel, x, frequencies.size, *arguments)
 
 
 @triton.jit(do_not_specialize=["positions", "position_batch_stride", "position_stride", "seq"])
-def _tail_rope(
+def tail_rope_kernel(
     x: tl.tensor,
     positions: tl.tensor,
     frequencies: tl.tensor,

@@ -16,7 +16,6 @@ from lowbit.bench.timing import copies_for, device_us, host_us, require_close
 from lowbit.bench.weights import cold_copies, random_weights
 from lowbit.formats import BLOCK_FORMATS
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels.linear import MOST_TILED_ROWS
 
 DEVICE = "cuda"
 FORMATS = ("q5_k", "nf4")
@@ -39,8 +38,7 @@ def first_calls(options: Options) -> Iterator[Calls]:
     for format in options.formats or FORMATS:
         weights = [random_weights(format, shape, "meta") for shape in options.shapes or SHAPES]
         yield [functools.partial(tk.dequantize, w) for w in weights]
-        # More rows need no other kernel, and may go to cuBLAS, whose stand-in would multiply them on the CPU.
-        for m in sorted({min(m, MOST_TILED_ROWS) for m in options.rows or ROWS}):
+        for m in options.rows or ROWS:
             inputs = [torch.empty(m, w.shape[1], dtype=torch.bfloat16, device="meta") for w in weights]
             yield [functools.partial(tk.linear, x, w) for x, w in zip(inputs, weights)]
 

@@ -1,10 +1,12 @@
 """A backend is a module of ops: one of ours, or anyone's."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import sys
 import traceback
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from lowbit.ops.quantize import KERNEL_FORMATS
 
 BACKENDS = ("ref", "triton", "metal")
 _VALID = f"A backend is one of {', '.join(BACKENDS)}, a module's name, or a path to a .py file."
+_TRITON_OVERRIDES: tuple[dict[str, Any], ...] = ({}, {"weights": 2**26}, {"hopper": False})
 
 
 class Unsupported(Exception):
@@ -75,6 +78,15 @@ class Backend:
             if [array.tobytes() for array in arrays_in(result)] != [array.tobytes() for array in arrays_in(again)]:
                 raise BrokenContract("the same call gives the same bits", "a second call gave another result")
         return result
+
+    def choosing_kernels(self, case: Case) -> contextlib.AbstractContextManager[None]:
+        """Drawn matrices are small, so two cases in three get the Triton kernels of a large layer or of other cards."""
+        if self.name != "triton" or not case.format or not case.label.startswith("case "):
+            return contextlib.nullcontext()
+        from lowbit.triton_kernels.launch import overriding
+
+        turn = zlib.crc32(f"{case.format} {case.label.partition(',')[0]}".encode())
+        return overriding(**_TRITON_OVERRIDES[turn % len(_TRITON_OVERRIDES)])
 
     def device_works(self) -> bool:
         """After an illegal access or a failed assertion, every later CUDA call of the process fails."""

@@ -104,7 +104,8 @@ def attempt(case: Case, backend: Backend, alternatives: Alternatives) -> Outcome
     if about.reason is not None:
         return about
     try:
-        with np.errstate(all="ignore"):  # a kernel in NumPy would warn of every NaN that it is given
+        # A kernel in NumPy would warn of every NaN that it is given.
+        with np.errstate(all="ignore"), backend.choosing_kernels(case):
             verdict = _verdict(case, backend, alternatives)
     except Unsupported as error:
         return replace(about, reason=str(error) or "unsupported")

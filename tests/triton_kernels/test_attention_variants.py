@@ -1,7 +1,6 @@
 """Which attention kernels get compiled, and whether they fit their cards."""
 
 import importlib
-import sys
 
 import pytest
 import torch
@@ -11,26 +10,27 @@ import triton
 import triton.language as tl
 
 from lowbit import triton_kernels as tk
+from lowbit.caches import clear_caches
 from lowbit.conformance.backends import Backend
 from lowbit.conformance.case import draw_case
 from lowbit.conformance.ops import OPS
 from lowbit.triton_kernels.flash import splits
-from lowbit.triton_kernels.flash.plan import choose_tiles, make_plan
+from lowbit.triton_kernels.flash.config import choose_tiles, make_config
 from lowbit.triton_kernels.flash.rows import this_program
-from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, launch
+from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, launch, overriding
 
-LAUNCHER = importlib.import_module("lowbit.triton_kernels.attention")
-BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
+PLANNER = importlib.import_module("lowbit.triton_kernels.attention")
+BFLOAT16, FLOAT32 = "bfloat16", "float32"
 RTX_4090 = Card(89, 128, 99 * 1024)
 
 
 def empty(*shape):
-    return torch.empty(shape, dtype=BFLOAT16)
+    return torch.empty(shape, dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(
     ("q_shape", "kv_heads", "prompt", "variants"),
-    [((1, 1, 4, 64), 2, 0, 2), ((64, 1, 64, 128), 1, 300, 3)],
+    [((1, 1, 4, 64), 2, 0, ["portable"] * 2), ((64, 1, 64, 128), 1, 300, ["portable", "specialised", "specialised"])],
     ids=["whole and split", "short, whole and split"],
 )
 def test_1000_growing_lengths_compile_at_most_three_variants_and_one_merge(q_shape, kv_heads, prompt, variants):
@@ -39,7 +39,7 @@ def test_1000_growing_lengths_compile_at_most_three_variants_and_one_merge(q_sha
         for length in range(prompt + 1, prompt + 1001):
             tk.attention(q, cache[:, :length], cache[:, :length], first=length - 600)
     names = {kernel.hash: kernel.name for kernel in kernels}.values()
-    assert sorted(names) == ["_merge_splits"] + ["attend"] * variants
+    assert [name.removeprefix("attention_") for name in sorted(names)] == [*variants, "merge_kv_splits"]
 
 
 @pytest.mark.parametrize("gpu", [H100, A100], ids=["H100", "A100"])
@@ -62,12 +62,11 @@ def test_gemmas_heads_fit_in_shared_memory(gpu, q_len):
 
 
 @pytest.mark.parametrize(("batch", "length", "specialised"), [(16, 512, False), (16, 513, True), (1, 64, True)])
-def test_many_short_sequences_go_to_the_portable_kernel(monkeypatch, batch, length, specialised):
-    kernels, q = [], empty(batch, length, 8, 128)
-    monkeypatch.setattr(LAUNCHER, "launch", lambda kernel, *_, **__: kernels.append(kernel))
+def test_many_short_sequences_go_to_the_portable_kernel(steps, batch, length, specialised):
+    q = empty(batch, length, 8, 128)
     with compile_only(H100):
         tk.attention(q, q, q)
-    assert [kernel.is_gluon() for kernel in kernels] == [specialised]
+    assert [step.kernel.is_gluon() for step in steps] == [specialised]
 
 
 @pytest.mark.parametrize("room", [3, 16, 64])
@@ -75,50 +74,42 @@ def test_splits_merge_alike_however_many_rows_a_program_takes(monkeypatch, devic
     """21 rows end within a tile, and the last of the three splits is empty for the first queries."""
     q, k, v = (torch.randn(1, length, heads, 72, device=device) for length, heads in ((7, 3), (768, 1), (768, 1)))
     results = []
-    monkeypatch.setattr(splits, "MOST_ROWS_MERGED_SINGLY", 0)
+    monkeypatch.setattr(splits, "MAX_ROWS_MERGED_SINGLY", 0)
     for given in (1, room):
-        monkeypatch.setattr(LAUNCHER, "room_for_splits", lambda *_, given=given: given)
-        results.append(LAUNCHER.attention_partial(q, k, v, last=torch.arange(7, device=device) * 127 - 1))
+        monkeypatch.setattr(PLANNER, "room_for_splits", lambda *_, given=given: given)
+        clear_caches()
+        results.append(tk.attention_partial(q, k, v, last=torch.arange(7, device=device) * 127 - 1))
     torch.testing.assert_close(*results)
 
 
 @triton.jit
-def write_shares(out, batch, kv_len, splits, PLAN: tl.constexpr):
-    program = this_program(batch, 1, kv_len, splits, PLAN)
-    tl.store(out + 2 * tl.program_id(0), (program.b * splits + program.split) * PLAN.kv_heads + program.kv_head)
-    tl.store(out + 2 * tl.program_id(0) + 1, program.first_row // PLAN.rows)
+def write_shares(out, batch, kv_len, splits, CONFIG: tl.constexpr):
+    program = this_program(batch, 1, kv_len, splits, CONFIG)
+    tl.store(out + 2 * tl.program_id(0), (program.b * splits + program.split) * CONFIG.kv_heads + program.kv_head)
+    tl.store(out + 2 * tl.program_id(0) + 1, program.first_row // CONFIG.rows)
 
 
 @pytest.mark.parametrize(("kv_len", "cacheful"), [(0, 18), (100, 18), (8192, 4), (6000, 6), (10**6, 1)])
 def test_programs_take_each_tile_once_and_the_streams_a_cacheful_at_a_time(kv_len, cacheful):
-    plan = make_plan(128, 128, 128, 128, 128, 128, 3, 1, "none", False, True, True, True)
+    config = make_config(128, 128, 128, 128, 128, 128, 3, 1, "none", False, True, True, True)
     out = torch.empty(18 * 2, 2, dtype=torch.int32)
-    launch(write_shares, (len(out),), out.device, out, 3, kv_len, 2, PLAN=plan)
+    launch(write_shares, (len(out),), out.device, out, 3, kv_len, 2, CONFIG=config)
     cachefuls = [range(first, min(first + cacheful, 18)) for first in range(0, 18, cacheful)]
     assert out.tolist() == [[stream, tile] for streams in cachefuls for tile in (1, 0) for stream in streams]
 
 
-def test_no_kernel_reads_a_global_that_differs_from_itself():
-    """Triton compares a kernel's globals before each launch on a GPU, so a NaN among them fails only there."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("lowbit.triton_kernels.")]
-    constants = [value for module in modules for value in vars(module).values() if isinstance(value, tl.constexpr)]
-    assert constants
-    assert all(constant.value == constant.value for constant in constants)
-
-
 @pytest.mark.parametrize("hopper", [False, True])
-def test_the_default_cases_reach_every_path(monkeypatch, hopper):
-    monkeypatch.setattr(LAUNCHER, "is_hopper", lambda _: hopper)
-    plans, op, backend = [], OPS["attention"], Backend("triton", tk, "interpreted", "cpu")
-    monkeypatch.setattr(LAUNCHER, "launch", lambda *_, PLAN, **__: plans.append(PLAN))
-    monkeypatch.setattr(LAUNCHER, "merge_splits", lambda *_: None)
-    for index in range(op.count):
-        backend._call_once(op, draw_case(op, "", 0, index), None)
+def test_the_default_cases_reach_every_path(steps, hopper):
+    op, backend = OPS["attention"], Backend("triton", tk, "interpreted", "cpu")
+    with compile_only(H100), overriding(hopper=hopper):
+        for index in range(op.count):
+            backend._call_once(op, draw_case(op, "", 0, index), None)
+    configs = [step.constants["CONFIG"] for step in steps if "CONFIG" in step.constants]
 
-    assert {plan.squash.value for plan in plans} == {"none", "scale", "tanh", "fast tanh"}
+    assert {config.squash.value for config in configs} == {"none", "scale", "tanh", "fast tanh"}
     for switch in ("float32", "tma", "may_leak", "split"):
-        assert {getattr(plan, switch).value for plan in plans} == {False, True}, switch
-    reached = {(plan.rows.value, plan.keys.value, plan.k_width.value, plan.v_width.value) for plan in plans}
+        assert {getattr(config, switch).value for config in configs} == {False, True}, switch
+    reached = {(config.rows.value, config.keys.value, config.k_width.value, config.v_width.value) for config in configs}
     for few_rows in (False, True):
         for dtypes in ((BFLOAT16, BFLOAT16), (FLOAT32, BFLOAT16), (FLOAT32, FLOAT32)):
             for dim in (64, 128, 256, 512):

@@ -10,9 +10,9 @@ from lowbit import FORMATS
 from lowbit import triton_kernels as tk
 from lowbit.bench.weights import random_weights
 from lowbit.conformance.packed import whole_blocks
-from lowbit.triton_kernels import cluster
-from lowbit.triton_kernels.launch import H100, compile_only
-from lowbit.triton_kernels.matmul import clustered, few_rows, staged
+from lowbit.triton_kernels.launch import H100, compile_only, overriding
+from lowbit.triton_kernels.matmul import clustered, staged
+from lowbit.triton_kernels.ptx import cluster
 
 
 def picked_columns(m, k, dtype):
@@ -23,32 +23,33 @@ def picked_columns(m, k, dtype):
 
 @pytest.mark.parametrize("m", [16, 17], ids=["clustered", "staged"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(hopper_model, format, m):
+def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(format, m):
     w = random_weights(format, (19, whole_blocks(format, 288)), "cpu")
     x, columns = picked_columns(m, w.shape[1], torch.bfloat16)
     assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.bfloat16).T[columns])
 
 
 @pytest.mark.parametrize("n", range(1, 9))
-def test_a_tensor_may_end_on_any_word_of_a_piece(hopper_model, n):
+def test_a_tensor_may_end_on_any_word_of_a_piece(n):
     w = random_weights("q4_0", (n, 32), "cpu")
     x, columns = picked_columns(32, 32, torch.float16)
     assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
 
 
 @pytest.mark.parametrize(("m", "parts"), [(17, 1), (128, 1), (130, 2)])
-def test_the_rings_are_reused_and_the_parts_are_added(hopper_model, monkeypatch, m, parts):
+def test_the_rings_are_reused_and_the_parts_are_added(monkeypatch, m, parts):
     monkeypatch.setattr(staged, "_parts", lambda *_: parts)
     w = random_weights("q5_k", (5, 1024), "cpu")
     x, columns = picked_columns(m, 1024, torch.float16)
-    assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
+    with overriding(weights=2**26):
+        assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
 
 
 @pytest.mark.parametrize(
     ("format", "m", "k", "split"),
     [("q5_k", 16, 1024, (1, 1)), ("q6_k", 5, 1280, (1, 3)), ("nf4", 11, 1824, (2, 2)), ("q4_0", 2, 1056, (4, 2))],
 )
-def test_teams_and_clusters_share_out_k_however_it_divides(hopper_model, monkeypatch, format, m, k, split):
+def test_teams_and_clusters_share_out_k_however_it_divides(monkeypatch, format, m, k, split):
     monkeypatch.setattr(clustered, "_split", lambda *_: split)
     w, x = random_weights(format, (70, k), "cpu"), torch.randn(m, k).half()
     expected = x.float() @ tk.dequantize(w, torch.float16).float().T
@@ -58,9 +59,9 @@ def test_teams_and_clusters_share_out_k_however_it_divides(hopper_model, monkeyp
 @pytest.mark.parametrize("resident_teams", [1, 3, 4])
 def test_no_team_or_program_of_a_cluster_is_left_without_a_span(resident_teams):
     for tiles, spans in itertools.product((1, 9, 33, 64, 500), range(1, 60)):
-        teams, parts = clustered._split(tiles, spans, 4, resident_teams, H100.processors)
+        teams, parts = clustered._split(tiles, spans, 4, resident_teams, H100.sms)
         assert teams <= resident_teams
-        assert 1 <= teams * parts <= min(spans, cluster.MOST_SUMS)
+        assert 1 <= teams * parts <= min(spans, cluster.MAX_SUMS)
 
 
 @pytest.mark.parametrize("format", ["q5_k", "nf4"])
@@ -75,14 +76,15 @@ def test_a_clustered_kernel_loads_nothing_before_the_kernel_ahead_is_done(format
 
 
 @pytest.mark.parametrize(("format", "m", "k"), [("q3_k", 1, 2304), ("q4_0", 2, 1056)])
-def test_few_rows_are_staged_too(hopper_model, monkeypatch, format, m, k):
-    monkeypatch.setattr(few_rows, "suits", lambda *_: True)
+def test_few_rows_are_staged_too(format, m, k):
     w, x = random_weights(format, (17, k), "cpu"), torch.randn(m, k).half()
     expected = x.float() @ tk.dequantize(w).T
-    torch.testing.assert_close(tk.linear(x, w).float(), expected, rtol=0, atol=2**-10 * expected.abs().max())
+    with overriding(kernel="few_rows"):
+        y = tk.linear(x, w)
+    torch.testing.assert_close(y.float(), expected, rtol=0, atol=2**-10 * expected.abs().max())
 
 
-def test_an_absent_expert_is_not_read(hopper_model):
+def test_an_absent_expert_is_not_read():
     w, experts = random_weights("nf4", (2, 8, 64), "cpu"), torch.tensor([[1, 2**30]] * 5)
     x, columns = picked_columns(5, 64, torch.bfloat16)
     expected = tk.dequantize(w, torch.bfloat16)[1].T[columns]

@@ -3,11 +3,11 @@ import torch
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels import interpreter_shortcuts
+from lowbit.triton_kernels.interpreter import shortcuts
 from lowbit.triton_kernels.launch import launch
 
 CPU = torch.device("cpu")
-PROGRAMS, MOST_RESULTS = 3, 24
+PROGRAMS, MAX_RESULTS = 3, 24
 
 
 @triton.jit
@@ -44,12 +44,12 @@ def test_the_shortcuts_give_the_bits_of_tritons_own_path(monkeypatch, dtypes):
     left, right = ((row if dtype.is_floating_point else row.long()).to(dtype) for row, dtype in zip(values, dtypes))
 
     def run():
-        out = torch.zeros(MOST_RESULTS, 16 * PROGRAMS, dtype=torch.float64)
+        out = torch.zeros(MAX_RESULTS, 16 * PROGRAMS, dtype=torch.float64)
         launch(every_rule, (PROGRAMS,), CPU, left, right, out, INTEGERS=not dtypes[1].is_floating_point)
         return out.view(torch.int64)
 
     quick = run()
-    monkeypatch.setattr(interpreter_shortcuts, "install", lambda scope: None)
+    monkeypatch.setattr(shortcuts, "install", lambda scope: None)
     assert quick.any()
     assert torch.equal(quick, run())
 

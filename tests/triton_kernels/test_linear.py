@@ -5,16 +5,19 @@ from lowbit import FORMATS
 from lowbit import triton_kernels as tk
 from lowbit.arrays import to_torch
 from lowbit.bench.weights import random_weights
+from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import map_arrays
 from lowbit.conformance.profiles import profile_cases
-from lowbit.triton_kernels.launch import A100, H100, Card, compile_only
-from lowbit.triton_kernels.matmul import cuda_cores, few_rows, slabs, tiled
+from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, overriding
+from lowbit.triton_kernels.matmul import slabs
+from lowbit.triton_kernels.runtime.plan import Launch
 
+KERNELS = ("cuda_cores", "few_rows", "clustered", "staged", "tiled", "slabs")
 RTX_3090 = Card(86, 82, 99 * 1024)
 
 
 def compile_calls(card, w, *row_counts, dtype=torch.bfloat16):
-    with compile_only(card) as kernels:
+    with compile_only(card) as kernels, overriding(weights=2**24):
         for m in row_counts:
             tk.linear(torch.empty(m, w.shape[1], dtype=dtype), w)
     return kernels
@@ -47,13 +50,26 @@ def test_row_counts_share_a_handful_of_kernels():
     assert len({kernel.hash for kernel in kernels}) <= 11
 
 
-def test_the_default_cases_reach_every_kernel(monkeypatch):
-    reached = set()
-    for module in (cuda_cores, few_rows, tiled, slabs):
-        monkeypatch.setattr(module, "multiply", lambda *_, module=module: reached.add(module))
-    for recipe in profile_cases("quick", ["linear"], ["q5_k", "q4_0"]):
-        tk.linear(**map_arrays(to_torch, recipe().arguments))
-    assert reached == {cuda_cores, few_rows, tiled, slabs}
+def matmuls(steps):
+    """The name of each matmul kernel that was planned, with "slabs" for the vendor's."""
+    names = [step.kernel.__name__ if isinstance(step, Launch) else type(step).__name__ for step in steps]
+    return [
+        name.removeprefix("matmul_").replace("Gemm", "slabs") for name in names if name.startswith(("matmul", "Gemm"))
+    ]
+
+
+def test_the_default_cases_reach_every_kernel(steps):
+    for recipe in profile_cases("quick", ["linear"]):
+        with load_backend("triton").choosing_kernels(case := recipe()):
+            tk.linear(**map_arrays(to_torch, case.arguments))
+    assert set(matmuls(steps)) == set(KERNELS)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_kernel_can_be_forced(steps, kernel):
+    with overriding(kernel=kernel):
+        tk.linear(torch.empty(3, 256, dtype=torch.float16), random_weights("q4_k", (4, 256), "cpu"))
+    assert matmuls(steps) == [kernel]
 
 
 @pytest.mark.parametrize(("format", "k"), [("q5_k", 256), ("nf4", 24)])
@@ -82,12 +98,9 @@ def test_slabs_take_any_layout_and_ignore_what_out_held(monkeypatch, device, lay
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_16_bit_bias_is_never_left_to_cublas(monkeypatch, dtype):
+def test_a_16_bit_bias_is_never_left_to_cublas(steps, dtype):
     """The CPU's stand-in for cuBLAS rounds once, so only the choice of kernel can show this without a GPU."""
-    chosen = []
-    for module in (tiled, slabs):
-        monkeypatch.setattr(module, "multiply", lambda *_, module=module: chosen.append(module))
     x, w = torch.empty(200, 256, dtype=dtype), random_weights("q5_k", (4, 256), "cpu")
     tk.linear(x, w)
     tk.linear(x, w, x[0, :4])
-    assert chosen == [slabs, tiled]
+    assert matmuls(steps) == ["slabs", "staged"]

@@ -1,6 +1,5 @@
 """What only a GPU can show: huge sizes, streams, graphs, and memory."""
 
-import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +10,11 @@ from lowbit import triton_kernels as tk
 from lowbit.bench.timing import require_close
 from lowbit.bench.weights import random_weights
 from lowbit.conformance import assert_conforms
-from lowbit.triton_kernels.formats import staging
-from lowbit.triton_kernels.matmul import clustered, cuda_cores, few_rows, slabs
+from lowbit.triton_kernels.launch import overriding
+from lowbit.triton_kernels.matmul import clustered, slabs
 
 pytestmark = pytest.mark.gpu
+MATMULS = SimpleNamespace(linear=tk.linear, expert_linear=tk.expert_linear, DEVICE="cuda")
 every_regime = pytest.mark.parametrize("m", [1, 3, 16, 64, 130, 520])
 
 
@@ -61,19 +61,16 @@ def test_the_kernels_that_only_the_size_of_a_layer_chooses(format, shape):
 
 
 @pytest.mark.parametrize("format", ["q3_k", "q4_0", "q4_k", "q5_k", "q6_k", "nf4"])
-def test_the_kernels_for_layers_conform_on_small_matrices(monkeypatch, format):
-    monkeypatch.setattr(few_rows, "ON_HOPPER", {name: (0, 0, row[-1]) for name, row in few_rows.ON_HOPPER.items()})
-    monkeypatch.setattr(cuda_cores, "SMALLEST_LAYER", 0)
-    kernels = SimpleNamespace(linear=inspect.unwrap(tk.linear), DEVICE="cuda")
-    assert_conforms(kernels, format=format, cases=30, failures=None)
+def test_the_kernels_for_layers_conform_on_small_matrices(format):
+    with overriding(weights=2**26):
+        assert_conforms(SimpleNamespace(linear=tk.linear, DEVICE="cuda"), format=format, cases=30, failures=None)
 
 
 @pytest.mark.parametrize("format", ["q4_0", "q5_k", "q6_k", "nf4"])
 @pytest.mark.parametrize("teams", [2, 4])
 def test_the_teams_that_long_rows_get_conform_on_short_ones(monkeypatch, format, teams):
     monkeypatch.setattr(clustered, "_split", lambda tiles, spans, *_: (teams, 2 if spans > teams else 1))
-    ops = {name: inspect.unwrap(getattr(tk, name)) for name in ("linear", "expert_linear")}
-    assert_conforms(SimpleNamespace(**ops, DEVICE="cuda"), format=format, cases=30, failures=None)
+    assert_conforms(MATMULS, format=format, cases=30, failures=None)
 
 
 @pytest.mark.parametrize("format", ["q3_k", "q5_k", "nf4"])
@@ -161,8 +158,6 @@ def test_up_to_64_rows_no_copy_of_the_weights_is_made(m, dtype):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_kernels_for_other_cards_conform_on_this_one(monkeypatch, format):
-    monkeypatch.setattr(staging, "is_hopper", lambda _: False)
-    # Unwrapped, since a recorded call would repeat Hopper's launches.
-    ops = {name: inspect.unwrap(getattr(tk, name)) for name in ("linear", "expert_linear")}
-    assert_conforms(SimpleNamespace(**ops, DEVICE="cuda"), format=format, failures=None)
+def test_the_kernels_for_other_cards_conform_on_this_one(format):
+    with overriding(hopper=False):
+        assert_conforms(MATMULS, format=format, failures=None)

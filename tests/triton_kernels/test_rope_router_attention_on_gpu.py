@@ -1,6 +1,5 @@
 """What only a GPU shows: large grids and offsets, streams, graphs and memory."""
 
-import importlib
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import draw_case
 from lowbit.conformance.ops import attention
 from lowbit.conformance.runner import check
+from lowbit.triton_kernels.launch import overriding
 
 pytestmark = pytest.mark.gpu
 
@@ -125,10 +125,9 @@ def test_prefill_conforms_when_its_rings_go_round_several_times(monkeypatch, op,
 
 
 @pytest.mark.parametrize("op", ["attention", "attention_partial"])
-def test_the_kernel_for_many_short_sequences_conforms_on_few(monkeypatch, op):
-    launcher = importlib.import_module("lowbit.triton_kernels.attention")
-    monkeypatch.setattr(launcher, "MANY_ROWS", 0)
-    assert_conforms(SimpleNamespace(**{op: getattr(launcher, op)}, DEVICE="cuda"), failures=None)
+def test_the_kernel_for_many_short_sequences_conforms_on_few(op):
+    with overriding(kernel="portable"):
+        assert_conforms(SimpleNamespace(**{op: getattr(tk, op)}, DEVICE="cuda"), failures=None)
 
 
 def test_128k_keys_need_no_score_matrix(normal):

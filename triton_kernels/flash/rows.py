@@ -33,45 +33,49 @@ class Program(NamedTuple):
 
 @triton.jit
 def this_program(
-    batch: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, splits: tl.tensor, PLAN: tl.constexpr
+    batch: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, splits: tl.tensor, CONFIG: tl.constexpr
 ) -> Program:
     """A stream is the keys of one sequence, KV head and split. Programs go through them a cacheful at a time.
 
     Within a cacheful the last tiles of rows start first: causal ones take longest.
     """
-    streams = batch * splits * PLAN.kv_heads
+    streams = batch * splits * CONFIG.kv_heads
     tiles = tl.num_programs(0) // streams
-    cached_keys = tl.cast(CACHED_ELEMENTS // (PLAN.k_width + PLAN.v_width), tl.int32)
+    cached_keys = tl.cast(CACHED_ELEMENTS // (CONFIG.k_width + CONFIG.v_width), tl.int32)
     cacheful = tl.minimum(cached_keys // (kv_len + 1) + 1, streams)
     first_stream = tl.program_id(0) // (cacheful * tiles) * cacheful
     place, width = tl.program_id(0) - first_stream * tiles, tl.minimum(cacheful, streams - first_stream)
     stream, tile = first_stream + place % width, tiles - 1 - place // width
-    kv_head, split, b = stream % PLAN.kv_heads, stream // PLAN.kv_heads % splits, stream // PLAN.kv_heads // splits
-    return Program(batch, q_len, kv_len, splits, b, kv_head, split, tile * PLAN.rows)
+    kv_head, split, b = (
+        stream % CONFIG.kv_heads,
+        stream // CONFIG.kv_heads % splits,
+        stream // CONFIG.kv_heads // splits,
+    )
+    return Program(batch, q_len, kv_len, splits, b, kv_head, split, tile * CONFIG.rows)
 
 
 @triton.jit
-def key_ranges(program: Program, row: tl.tensor, ends: tl.tuple, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def key_ranges(program: Program, row: tl.tensor, ends: tl.tuple, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first and the last key of each row."""
-    b, i, kv_len = program.b, _query_and_head(program, row, PLAN)[0].to(tl.int64), program.kv_len
+    b, i, kv_len = program.b, _query_and_head(program, row, CONFIG)[0].to(tl.int64), program.kv_len
     return _range_end(ends[0], b, i, 0, kv_len), _range_end(ends[1], b, i, -1, kv_len - 1)
 
 
 @triton.jit
-def key_span(program: Program, first: tl.tensor, last: tl.tensor, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def key_span(program: Program, first: tl.tensor, last: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The keys `start ≤ j < stop` that this program reads. Splits share the keys in range, not the whole cache."""
     start = tl.min(tl.where(first <= last, first, program.kv_len))
     stop = tl.max(tl.where(first <= last, last + 1, start))
-    if PLAN.split:
-        share = tl.cdiv(tl.cdiv(stop - start, program.splits), PLAN.keys) * PLAN.keys
+    if CONFIG.split:
+        share = tl.cdiv(tl.cdiv(stop - start, program.splits), CONFIG.keys) * CONFIG.keys
         start = tl.minimum(start + program.split * share, stop)
         stop = tl.minimum(start + share, stop)
     return start, stop
 
 
 @triton.jit
-def query_rows(program: Program, row: tl.tensor, q: tl.tensor, strides: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
-    i, head = _query_and_head(program, row, PLAN)
+def query_rows(program: Program, row: tl.tensor, q: tl.tensor, strides: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
+    i, head = _query_and_head(program, row, CONFIG)
     return q + program.b.to(tl.int64) * strides[0] + i.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
 
 
@@ -84,24 +88,26 @@ def store_rows(
     out: tl.tensor,
     max_logit: tl.tensor,
     exp_sum: tl.tensor,
-    PLAN: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    HEADS: tl.constexpr = PLAN.kv_heads * PLAN.group
-    i, head = _query_and_head(program, row, PLAN)
+    HEADS: tl.constexpr = CONFIG.kv_heads * CONFIG.group
+    i, head = _query_and_head(program, row, CONFIG)
     slot = program.b.to(tl.int64) * program.q_len * HEADS + (i * HEADS + head)
-    live = program.first_row + row < program.q_len * PLAN.group
-    if PLAN.split:
-        fields = scratch_fields(results[0], program.batch * program.q_len * HEADS * program.splits, PLAN.v_dim)
-        store_results(fields, slot * program.splits + program.split, live, channel, out, max_logit, exp_sum, PLAN.v_dim)
+    live = program.first_row + row < program.q_len * CONFIG.group
+    if CONFIG.split:
+        fields = scratch_fields(results[0], program.batch * program.q_len * HEADS * program.splits, CONFIG.v_dim)
+        store_results(
+            fields, slot * program.splits + program.split, live, channel, out, max_logit, exp_sum, CONFIG.v_dim
+        )
     else:
-        store_results(results, slot, live, channel, out, max_logit, exp_sum, PLAN.v_dim)
+        store_results(results, slot, live, channel, out, max_logit, exp_sum, CONFIG.v_dim)
 
 
 @triton.jit
-def _query_and_head(program: Program, row: tl.tensor, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _query_and_head(program: Program, row: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Rows past the end repeat the last query, so that they widen no range."""
     row += program.first_row
-    return tl.minimum(row // PLAN.group, program.q_len - 1), program.kv_head * PLAN.group + row % PLAN.group
+    return tl.minimum(row // CONFIG.group, program.q_len - 1), program.kv_head * CONFIG.group + row % CONFIG.group
 
 
 @triton.jit

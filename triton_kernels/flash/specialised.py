@@ -6,7 +6,6 @@ keys but no barrier, so the tensor cores work for one while the other is at its 
 
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from lowbit.triton_kernels.flash.plan import SPECIALISED
+from lowbit.triton_kernels.flash.config import SPECIALISED
 from lowbit.triton_kernels.flash.rows import (
     VARYING,
     Program,
@@ -30,8 +29,9 @@ from lowbit.triton_kernels.flash.rows import (
     this_program,
 )
 from lowbit.triton_kernels.flash.sweep import in_range, softmax_step, squash
-from lowbit.triton_kernels.hopper import rounded_pair
-from lowbit.triton_kernels.intrinsics import INF, is_finite, rarely_faded, wait_for_previous_kernel
+from lowbit.triton_kernels.ptx.hopper import rounded_pair
+from lowbit.triton_kernels.ptx.intrinsics import INF, is_finite, rarely_faded, wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
 
 SLOTS = gl.constexpr(SPECIALISED["stages"])
 GROUP_ROWS = gl.constexpr(SPECIALISED["rows"] // 2)
@@ -57,12 +57,12 @@ class Keys(NamedTuple):
     common_last: gl.tensor
 
 
-def descriptor(x: torch.Tensor, block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, block, gl.NVMMASharedLayout(128, 16, len(block)))
+def descriptor(x: Buffer, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
+    return TensorDescriptor(x, shape, strides, block, gl.NVMMASharedLayout(128, 16, len(block)))
 
 
 @gluon.jit(do_not_specialize=VARYING)
-def attend(
+def attention_specialised(
     q: gl.tensor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
@@ -82,50 +82,54 @@ def attend(
     splits: gl.tensor,
     inner_scale: gl.tensor,
     gain: gl.tensor,
-    PLAN: gl.constexpr,
+    CONFIG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """The arguments are those of the portable kernel. The descriptors make the strides of k and v needless."""
-    program = this_program(batch, q_len, kv_len, splits, PLAN)
+    program = this_program(batch, q_len, kv_len, splits, CONFIG)
     ends = (first, first_batch_stride, first_stride), (last, last_batch_stride, last_stride)
     rings = _ring(k), _ring(v)
     landed = _barriers(1, 1).index(0)
-    row = gl.arange(0, PLAN.rows, gl.BlockedLayout([4], [32], [4], [0]))
-    spoilt = gl.allocate_shared_memory(gl.int32, [PLAN.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]), 0 * row)
+    row = gl.arange(0, CONFIG.rows, gl.BlockedLayout([4], [32], [4], [0]))
+    spoilt = gl.allocate_shared_memory(gl.int32, [CONFIG.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]), 0 * row)
     shared_layout: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    queries = gl.allocate_shared_memory(k.dtype, [PLAN.rows, PLAN.k_width], shared_layout)
+    queries = gl.allocate_shared_memory(k.dtype, [CONFIG.rows, CONFIG.k_width], shared_layout)
 
     wait_for_previous_kernel(PDL)
-    first_key, last_key = key_ranges(program, row, ends, PLAN)
-    start, stop = key_span(program, first_key, last_key, PLAN)
-    count = gl.maximum(gl.cdiv(stop - start, PLAN.keys), 1)  # with no key in range, one tile that is all masked
+    first_key, last_key = key_ranges(program, row, ends, CONFIG)
+    start, stop = key_span(program, first_key, last_key, CONFIG)
+    count = gl.maximum(gl.cdiv(stop - start, CONFIG.keys), 1)  # with no key in range, one tile that is all masked
     keys = Keys(start, stop, count, gl.max(first_key), gl.minimum(gl.min(last_key), stop - 1))
 
     work = program, ends, keys, rings, spoilt
     rest = q, q_strides, queries, results, inner_scale, gain
     gl.warp_specialize(
-        [(_rows, (work, rest, 0, PLAN)), (_rows, (work, rest, GROUP_ROWS, PLAN)), (_feed, (work, k, v, landed, PLAN))],
+        [
+            (_rows, (work, rest, 0, CONFIG)),
+            (_rows, (work, rest, GROUP_ROWS, CONFIG)),
+            (_feed, (work, k, v, landed, CONFIG)),
+        ],
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],
     )
 
 
 @gluon.jit
-def _feed(work: gl.tuple, k: gl.tensor, v: gl.tensor, landed: gl.tensor, PLAN: gl.constexpr) -> None:
+def _feed(work: gl.tuple, k: gl.tensor, v: gl.tensor, landed: gl.tensor, CONFIG: gl.constexpr) -> None:
     """A masked key has p = 0, but 0 · NaN would still reach the row. So V is checked where some key may be masked."""
     program, _, keys, rings, _ = work
     checked = 0
     _fill(rings[0], 0, k, program, keys.start, rings[0].full.index(0))
     for turn in range(keys.count):
-        slot, at = turn % SLOTS, keys.start + turn * PLAN.keys
+        slot, at = turn % SLOTS, keys.start + turn * CONFIG.keys
         if turn + 1 < keys.count:  # K stays a tile ahead, so that it never waits for a check
-            _fill(rings[0], turn + 1, k, program, at + PLAN.keys, rings[0].full.index((turn + 1) % SLOTS))
-        if _at_edge(keys, at, PLAN):
+            _fill(rings[0], turn + 1, k, program, at + CONFIG.keys, rings[0].full.index((turn + 1) % SLOTS))
+        if _at_edge(keys, at, CONFIG):
             _fill(rings[1], turn, v, program, at, landed)
             mbarrier.wait(landed, checked & 1)
             checked += 1
             if not _all_finite(rings[1].tiles.index(slot)):
-                _cleanse(rings[1].tiles.index(slot), at, work, PLAN)
+                _cleanse(rings[1].tiles.index(slot), at, work, CONFIG)
             tl.debug_barrier()
             mbarrier.arrive(rings[1].full.index(slot))
         else:
@@ -149,7 +153,7 @@ def _all_finite(values: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _cleanse(values: gl.tensor, at: gl.tensor, work: gl.tuple, PLAN: gl.constexpr) -> None:
+def _cleanse(values: gl.tensor, at: gl.tensor, work: gl.tuple, CONFIG: gl.constexpr) -> None:
     """Zeroes what is not finite in a tile of V, and marks the rows whose ranges held some of it."""
     program, ends, keys, _, spoilt = work
     BY_ROW: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1])
@@ -160,62 +164,62 @@ def _cleanse(values: gl.tensor, at: gl.tensor, work: gl.tuple, PLAN: gl.constexp
         if gl.max(bad_key.to(gl.int32)) != 0:
             pieces.index(i).store(gl.where(is_finite(piece), piece, 0.0))
             fence_async_shared()
-            first, last = key_ranges(program, gl.arange(0, PLAN.rows, gl.SliceLayout(1, BY_ROW)), ends, PLAN)
-            j = at + i * 16 % PLAN.keys + gl.arange(0, 16, gl.SliceLayout(0, BY_ROW))
+            first, last = key_ranges(program, gl.arange(0, CONFIG.rows, gl.SliceLayout(1, BY_ROW)), ends, CONFIG)
+            j = at + i * 16 % CONFIG.keys + gl.arange(0, 16, gl.SliceLayout(0, BY_ROW))
             bad = gl.convert_layout(bad_key.to(gl.int32), j.type.layout)
             found = gl.max(gl.where(in_range(j, first, gl.minimum(last, keys.stop - 1)), bad[None, :], 0), 1)
             spoilt.store(spoilt.load(found.type.layout) | found)
 
 
 @gluon.jit
-def _rows(work: gl.tuple, rest: gl.tuple, FIRST: gl.constexpr, PLAN: gl.constexpr) -> None:
+def _rows(work: gl.tuple, rest: gl.tuple, FIRST: gl.constexpr, CONFIG: gl.constexpr) -> None:
     """The product with one tile of V runs during the softmax of the next tile's scores."""
     program, ends, keys, rings, spoilt = work
     q, q_strides, all_queries, results, inner_scale, gain = rest
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.keys, 16])
-    OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.v_width, 16])
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.keys, 16])
+    OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.v_width, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
     DTYPE: gl.constexpr = all_queries.dtype
 
-    q_rows = query_rows(program, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, PLAIN)), q, q_strides, PLAN)
-    channel = gl.arange(0, PLAN.k_width, gl.SliceLayout(0, PLAIN))[None, :]
+    q_rows = query_rows(program, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, PLAIN)), q, q_strides, CONFIG)
+    channel = gl.arange(0, CONFIG.k_width, gl.SliceLayout(0, PLAIN))[None, :]
     queries = all_queries.slice(FIRST, GROUP_ROWS)
-    queries.store(gl.load(q_rows[:, None] + channel.to(gl.int64) * q_strides[3], channel < PLAN.dim, 0.0))
+    queries.store(gl.load(q_rows[:, None] + channel.to(gl.int64) * q_strides[3], channel < CONFIG.dim, 0.0))
     fence_async_shared()
-    first, last = key_ranges(program, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES)), ends, PLAN)
+    first, last = key_ranges(program, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES)), ends, CONFIG)
     ranges = first, gl.minimum(last, keys.stop - 1)
     tl.debug_barrier()
 
-    unused = gl.zeros((GROUP_ROWS, PLAN.keys), gl.float32, SCORES)
+    unused = gl.zeros((GROUP_ROWS, CONFIG.keys), gl.float32, SCORES)
     top = gl.full((GROUP_ROWS,), -INF, gl.float32, gl.SliceLayout(1, SCORES))
-    if PLAN.k_width <= 128 and PLAN.v_width <= 128:  # there are registers to spare
+    if CONFIG.k_width <= 128 and CONFIG.v_width <= 128:  # there are registers to spare
         queries = queries.load(gl.DotOperandLayout(0, SCORES, 2))
     products = warpgroup_mma(queries, _acquire(rings[0], 0).permute((1, 0)), unused, use_acc=False)
     _release(rings[0], 0)
-    p, fade, top = softmax_step(_scores(products, keys, 0, ranges, inner_scale, PLAN), top, gain)
-    total, acc = gl.sum(p, 1), gl.zeros((GROUP_ROWS, PLAN.v_width), gl.float32, OUT)
+    p, fade, top = softmax_step(_scores(products, keys, 0, ranges, inner_scale, CONFIG), top, gain)
+    total, acc = gl.sum(p, 1), gl.zeros((GROUP_ROWS, CONFIG.v_width), gl.float32, OUT)
     pairs = _paired(p, DTYPE)
     for turn in range(1, keys.count):
         weights = _operand(pairs, DTYPE, OPERAND)
         tile = _acquire(rings[0], turn).permute((1, 0))
         products = warpgroup_mma(queries, tile, unused, use_acc=False, is_async=True)
-        acc = warpgroup_mma(weights, _acquire(rings[1], turn - 1), _faded(acc, fade, PLAN), is_async=True)
+        acc = warpgroup_mma(weights, _acquire(rings[1], turn - 1), _faded(acc, fade, CONFIG), is_async=True)
         products = warpgroup_mma_wait(1, [products])
         _release(rings[0], turn)
-        p, fade, top = softmax_step(_scores(products, keys, turn, ranges, inner_scale, PLAN), top, gain)
+        p, fade, top = softmax_step(_scores(products, keys, turn, ranges, inner_scale, CONFIG), top, gain)
         total = total * fade + gl.sum(p, 1)
         acc, _ = warpgroup_mma_wait(0, [acc, weights])
         _release(rings[1], turn - 1)
         pairs = _paired(p, DTYPE)
     weights = _operand(pairs, DTYPE, OPERAND)
-    acc = warpgroup_mma(weights, _acquire(rings[1], keys.count - 1), _faded(acc, fade, PLAN))
+    acc = warpgroup_mma(weights, _acquire(rings[1], keys.count - 1), _faded(acc, fade, CONFIG))
 
     BY_ROW: gl.constexpr = gl.SliceLayout(1, OUT)
     top, total = gl.convert_layout(top, BY_ROW), gl.convert_layout(total, BY_ROW)
     factor = gl.where(total == 0, 0.0, 1 / total)
     factor = gl.where(spoilt.slice(FIRST, GROUP_ROWS).load(BY_ROW) != 0, float("nan"), factor)
-    row, channel = FIRST + gl.arange(0, GROUP_ROWS, BY_ROW), gl.arange(0, PLAN.v_width, gl.SliceLayout(0, OUT))
-    store_rows(program, row, channel[None, :], results, acc * factor[:, None], top * gain, total, PLAN)
+    row, channel = FIRST + gl.arange(0, GROUP_ROWS, BY_ROW), gl.arange(0, CONFIG.v_width, gl.SliceLayout(0, OUT))
+    store_rows(program, row, channel[None, :], results, acc * factor[:, None], top * gain, total, CONFIG)
 
 
 @gluon.jit
@@ -233,11 +237,11 @@ def _operand(pairs: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 @gluon.jit
 def _scores(
-    products: gl.tensor, keys: Keys, turn: gl.tensor, ranges: gl.tuple, inner_scale: gl.tensor, PLAN: gl.constexpr
+    products: gl.tensor, keys: Keys, turn: gl.tensor, ranges: gl.tuple, inner_scale: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    scores, at = squash(products, inner_scale, PLAN.squash), keys.start + turn * PLAN.keys
-    if _at_edge(keys, at, PLAN):
-        j = gl.arange(0, PLAN.keys, gl.SliceLayout(0, products.type.layout))[None, :]
+    scores, at = squash(products, inner_scale, CONFIG.squash), keys.start + turn * CONFIG.keys
+    if _at_edge(keys, at, CONFIG):
+        j = gl.arange(0, CONFIG.keys, gl.SliceLayout(0, products.type.layout))[None, :]
         # Only these two bits of j differ between threads. Without them it is a constant, and takes no registers.
         first, last = ranges[0][:, None] - at - (j & 6), ranges[1][:, None] - at - (j & 6)
         scores = gl.where((j & ~6 >= first) & (j & ~6 <= last), scores, -INF)
@@ -245,14 +249,14 @@ def _scores(
 
 
 @gluon.jit
-def _faded(acc: gl.tensor, fade: gl.tensor, PLAN: gl.constexpr) -> gl.tensor:
+def _faded(acc: gl.tensor, fade: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     fade = gl.convert_layout(fade, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return rarely_faded(acc, fade, acc.shape[1] // 2) if PLAN.v_width >= 256 else acc * fade
+    return rarely_faded(acc, fade, acc.shape[1] // 2) if CONFIG.v_width >= 256 else acc * fade
 
 
 @gluon.jit
-def _at_edge(keys: Keys, at: gl.tensor, PLAN: gl.constexpr) -> gl.tensor:
-    return (at < keys.common_first) | (at + PLAN.keys - 1 > keys.common_last)
+def _at_edge(keys: Keys, at: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    return (at < keys.common_first) | (at + CONFIG.keys - 1 > keys.common_last)
 
 
 @gluon.jit

@@ -1,35 +1,35 @@
 """Split-KV decoding. With few rows, several programs share each row's keys, and a second kernel merges them."""
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
-from lowbit.triton_kernels.flash.plan import MANY_ROWS, Tiles
-from lowbit.triton_kernels.intrinsics import INF, wait_for_previous_kernel
-from lowbit.triton_kernels.launch import Card, launch
+from lowbit.triton_kernels.flash.config import MANY_ROWS, Tiles
 from lowbit.triton_kernels.merge_attention import share_of, store_results, weight_of
+from lowbit.triton_kernels.ptx.intrinsics import INF, wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Card, Plan
 
-MOST_SPLITS = 64
-LEAST_KEYS_PER_SPLIT = 256
+MAX_SPLITS = 64
+MIN_KEYS_PER_SPLIT = 256
 MERGE_WIDTH = 64
-MOST_ROWS_MERGED_SINGLY = 256
+MAX_ROWS_MERGED_SINGLY = 256
 
 
 def room_for_splits(gpu: Card, tiles: Tiles, programs: int) -> int:
     """As many as fill the GPU once. A processor holds two portable programs with narrow heads, or one other."""
-    room = gpu.processors * (2 if max(tiles.k_width, tiles.v_width) <= 128 and not tiles.specialised else 1)
-    return min(room // programs, MOST_SPLITS)
+    room = gpu.sms * (2 if max(tiles.k_width, tiles.v_width) <= 128 and not tiles.specialised else 1)
+    return min(room // programs, MAX_SPLITS)
 
 
 def count_splits(room: int, rows: int, kv_len: int) -> int:
     """Many rows make a large scratch, so it takes more keys for a split to pay."""
-    return max(1, min(room, kv_len // (LEAST_KEYS_PER_SPLIT * (2 if rows >= MANY_ROWS else 1))))
+    return max(1, min(room, kv_len // (MIN_KEYS_PER_SPLIT * (2 if rows >= MANY_ROWS else 1))))
 
 
-def new_scratch(like: torch.Tensor, slots: int, v_dim: int) -> torch.Tensor:
+def new_scratch(plan: Plan, slots: int, v_dim: int) -> Buffer:
     """One allocation for a partial with a slot for each row and split. `scratch_fields` takes it apart."""
-    return like.new_empty(slots * (v_dim + 2), dtype=torch.float32)
+    return plan.empty([slots * (v_dim + 2)], "float32")
 
 
 @triton.jit
@@ -38,20 +38,20 @@ def scratch_fields(scratch: tl.tensor, slots: tl.tensor, V_DIM: tl.constexpr) ->
 
 
 def merge_splits(
-    scratch: torch.Tensor, results: tuple[torch.Tensor, ...], rows: int, splits: int, room: int, v_dim: int
+    plan: Plan, scratch: Buffer, results: tuple[Buffer, ...], rows: int, splits: int, room: int, v_dim: int
 ) -> None:
     """The less `room` for splits, the more rows a program takes. That does not change as the keys grow."""
-    most = MOST_SPLITS if rows <= MOST_ROWS_MERGED_SINGLY or room > 16 else 16 if room > 4 else 4
-    tile_rows = MOST_SPLITS // most
+    most = MAX_SPLITS if rows <= MAX_ROWS_MERGED_SINGLY or room > 16 else 16 if room > 4 else 4
+    tile_rows = MAX_SPLITS // most
     grid = cdiv(rows, tile_rows), max(1, cdiv(v_dim, MERGE_WIDTH))
-    launch(
-        _merge_splits, grid, scratch.device, scratch, results, rows, splits,
+    plan.launch(
+        merge_kv_splits, grid, scratch, results, rows, splits,
         V_DIM=v_dim, ROWS=tile_rows, SPLITS=most, WIDTH=MERGE_WIDTH,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
-def _merge_splits(
+def merge_kv_splits(
     scratch: tl.tensor,
     results: tl.tuple,
     rows: tl.tensor,

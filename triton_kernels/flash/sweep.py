@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.intrinsics import INF, fast_tanh, is_finite, rarely_faded, tanh
+from lowbit.triton_kernels.ptx.intrinsics import INF, fast_tanh, is_finite, rarely_faded, tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LARGEST_TF32 = tl.constexpr(float.fromhex("0x1.ffcp127"))
@@ -19,7 +19,7 @@ def sweep(
     span: tl.tuple,
     ranges: tl.tuple,
     factors: tl.tuple,
-    PLAN: tl.constexpr,
+    CONFIG: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Σ p·V, the largest score, and Σ p, over the keys `start ≤ j < stop`.
@@ -30,22 +30,22 @@ def sweep(
     start, stop = span
     first, last = ranges
     inner_scale, gain = factors
-    acc = tl.zeros((PLAN.rows, PLAN.v_width), tl.float32)
-    top, total = tl.full((PLAN.rows,), -INF, tl.float32), tl.zeros((PLAN.rows,), tl.float32)
+    acc = tl.zeros((CONFIG.rows, CONFIG.v_width), tl.float32)
+    top, total = tl.full((CONFIG.rows,), -INF, tl.float32), tl.zeros((CONFIG.rows,), tl.float32)
     common_first, common_last = tl.max(first), tl.min(last)
 
-    for at in tl.range(start, stop, PLAN.keys, num_stages=1 if CAREFUL else None):
-        scores = squash(_products(queries, keys, at, stop, PLAN), inner_scale, PLAN.squash)
-        if (at < common_first) | (at + PLAN.keys - 1 > common_last):  # only tiles at the edges need a mask
-            scores = tl.where(in_range(tl.arange(0, PLAN.keys), first - at, last - at), scores, -INF)
+    for at in tl.range(start, stop, CONFIG.keys, num_stages=1 if CAREFUL else None):
+        scores = squash(_products(queries, keys, at, stop, CONFIG), inner_scale, CONFIG.squash)
+        if (at < common_first) | (at + CONFIG.keys - 1 > common_last):  # only tiles at the edges need a mask
+            scores = tl.where(in_range(tl.arange(0, CONFIG.keys), first - at, last - at), scores, -INF)
         p, fade, top = softmax_step(scores, top, gain)
 
-        v = _load_values(values, at, stop, PLAN)
+        v = _load_values(values, at, stop, CONFIG)
         if CAREFUL:
             v = tl.where(is_finite(v), v, tl.zeros_like(v))
-        if PLAN.float32:
+        if CONFIG.float32:
             acc = acc * fade[:, None] + _float32_dot(p, v)
-        elif PLAN.v_width >= 256 and PLAN.rows > 16:  # so wide that the fading is most of the arithmetic
+        elif CONFIG.v_width >= 256 and CONFIG.rows > 16:  # so wide that the fading is most of the arithmetic
             acc = tl.dot(p.to(v.dtype), v, rarely_faded(acc, fade[:, None], 128))
         else:
             acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
@@ -65,14 +65,14 @@ def softmax_step(scores: tl.tensor, top: tl.tensor, gain: tl.tensor) -> tuple[tl
 
 
 @triton.jit
-def sees_bad_value(values: tl.tuple, span: tl.tuple, ranges: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+def sees_bad_value(values: tl.tuple, span: tl.tuple, ranges: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
     """For each row, whether its range holds a V that is not finite."""
     start, stop = span
     first, last = ranges
-    found = tl.zeros((PLAN.rows,), tl.int32)
-    for at in tl.range(start, stop, PLAN.keys, num_stages=1):
-        bad_key = tl.min(is_finite(_load_values(values, at, stop, PLAN)).to(tl.int32), 1) == 0
-        seen = in_range(tl.arange(0, PLAN.keys), first - at, last - at)
+    found = tl.zeros((CONFIG.rows,), tl.int32)
+    for at in tl.range(start, stop, CONFIG.keys, num_stages=1):
+        bad_key = tl.min(is_finite(_load_values(values, at, stop, CONFIG)).to(tl.int32), 1) == 0
+        seen = in_range(tl.arange(0, CONFIG.keys), first - at, last - at)
         found |= tl.max((bad_key[None, :] & seen).to(tl.int32), 1)
     return found != 0
 
@@ -83,15 +83,15 @@ def in_range(j: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_values(values: tl.tuple, at: tl.tensor, stop: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    start = tl.program_id(1) * PLAN.v_width if PLAN.v_dim > PLAN.v_width else 0
-    return _load_keys(values, at, stop, start, PLAN.v_dim, PLAN.v_width, PLAN)
+def _load_values(values: tl.tuple, at: tl.tensor, stop: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    start = tl.program_id(1) * CONFIG.v_width if CONFIG.v_dim > CONFIG.v_width else 0
+    return _load_keys(values, at, stop, start, CONFIG.v_dim, CONFIG.v_width, CONFIG)
 
 
 @triton.jit
-def load_queries(rows: tl.tensor, stride: tl.tensor, start: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    channel = start + tl.arange(0, PLAN.k_width)[None, :]
-    return tl.load(rows[:, None] + channel.to(tl.int64) * stride, channel < PLAN.dim, 0.0)
+def load_queries(rows: tl.tensor, stride: tl.tensor, start: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    channel = start + tl.arange(0, CONFIG.k_width)[None, :]
+    return tl.load(rows[:, None] + channel.to(tl.int64) * stride, channel < CONFIG.dim, 0.0)
 
 
 @triton.jit
@@ -102,14 +102,14 @@ def _load_keys(
     start: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    PLAN: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tensor:
     """A tile of K or V, from key `at` and channel `start` on. TMA reads keys past `stop`, and pointers do not."""
     base, strides, b, kv_head = source
-    if PLAN.tma:
-        tile = base.load([b, at, kv_head, start]).reshape(PLAN.keys, WIDTH)
+    if CONFIG.tma:
+        tile = base.load([b, at, kv_head, start]).reshape(CONFIG.keys, WIDTH)
     else:
-        j, channel = tl.arange(0, PLAN.keys)[:, None], start + tl.arange(0, WIDTH)[None, :]
+        j, channel = tl.arange(0, CONFIG.keys)[:, None], start + tl.arange(0, WIDTH)[None, :]
         base += b.to(tl.int64) * strides[0] + tl.cast(at, tl.int64) * strides[1] + kv_head.to(tl.int64) * strides[2]
         offsets = j.to(tl.int64) * strides[1] + channel.to(tl.int64) * strides[3]
         tile = tl.load(base + offsets, (j < stop - at) & (channel < DIM), 0.0)
@@ -117,16 +117,16 @@ def _load_keys(
 
 
 @triton.jit
-def _products(queries: tl.tuple, keys: tl.tuple, at: tl.tensor, stop: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _products(queries: tl.tuple, keys: tl.tuple, at: tl.tensor, stop: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """q·k for a tile of keys. Queries too wide to be held are read again, a slice of channels at a time."""
     held, rows, stride = queries
-    if PLAN.dim <= PLAN.k_width:
-        products = _dot(held, _load_keys(keys, at, stop, 0, PLAN.dim, PLAN.k_width, PLAN).T, PLAN)
+    if CONFIG.dim <= CONFIG.k_width:
+        products = _dot(held, _load_keys(keys, at, stop, 0, CONFIG.dim, CONFIG.k_width, CONFIG).T, CONFIG)
     else:
-        products = tl.zeros((PLAN.rows, PLAN.keys), tl.float32)
-        for start in range(0, PLAN.dim, PLAN.k_width):
-            k = _load_keys(keys, at, stop, start, PLAN.dim, PLAN.k_width, PLAN)
-            products += _dot(load_queries(rows, stride, start, PLAN), k.T, PLAN)
+        products = tl.zeros((CONFIG.rows, CONFIG.keys), tl.float32)
+        for start in range(0, CONFIG.dim, CONFIG.k_width):
+            k = _load_keys(keys, at, stop, start, CONFIG.dim, CONFIG.k_width, CONFIG)
+            products += _dot(load_queries(rows, stride, start, CONFIG), k.T, CONFIG)
     return products
 
 
@@ -142,8 +142,8 @@ def squash(products: tl.tensor, inner_scale: tl.tensor, KIND: tl.constexpr) -> t
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return _float32_dot(a, b) if PLAN.float32 else tl.dot(a, b)
+def _dot(a: tl.tensor, b: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    return _float32_dot(a, b) if CONFIG.float32 else tl.dot(a, b)
 
 
 @triton.jit

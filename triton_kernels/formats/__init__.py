@@ -5,16 +5,18 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton.language as tl
 
 from lowbit.arrays import cdiv
+from lowbit.caches import on_clear
 from lowbit.formats import FORMATS, BlockFormat
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import ggml
 from lowbit.triton_kernels.formats.bitsandbytes import Tables, read_tables, read_tables_singly
 from lowbit.triton_kernels.formats.blocks import Blocks, read_blocks
 from lowbit.triton_kernels.formats.staging import read_staged_blocks, read_staged_tables
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -119,33 +121,34 @@ def staged_decoder(w: QuantizedTensor, tile: int) -> Decoder:
     return decoder(w.format, w.shape[-1], tile, "ragged" if w.arrays["data"].nbytes % 16 else "staged")
 
 
-def packed(w: QuantizedTensor, k: int) -> Blocks | Tables:
+def packed(plan: Plan, w: QuantizedTensor, k: int) -> Blocks | Tables:
     """`w` as rows of `k` weights."""
     arrays = w.arrays
     if w.format in BLOCK_DECODERS:
-        return Blocks(k, _as_words(arrays["data"]))
+        return Blocks(k, _as_words(plan, arrays["data"]))
     plain = (
         k,
-        _as_words(arrays["data"]),
-        arrays["code"].contiguous(),
-        arrays["absmax"].contiguous(),
+        _as_words(plan, arrays["data"]),
+        plan.contiguous(arrays["code"]),
+        plan.contiguous(arrays["absmax"]),
         _log2(w.block_size),
     )
     if w.nested_block_size is None:
         return Tables(*plain)
-    code, absmax = arrays["nested_code"].contiguous(), arrays["nested_absmax"].contiguous()
+    code, absmax = plan.contiguous(arrays["nested_code"]), plan.contiguous(arrays["nested_absmax"])
     return Tables(*plain, code, absmax, arrays["offset"], _log2(w.nested_block_size))
 
 
 _decoder = functools.cache(Decoder)
+on_clear(_decoder.cache_clear)
 
 
-def _as_words(array: torch.Tensor) -> torch.Tensor:
+def _as_words(plan: Plan, array: Buffer) -> Buffer:
     """The array itself when it is whole aligned words, as a model's tensors are. An odd view or size is copied."""
-    if array.data_ptr() % 16 == 0 and array.nbytes % 4 == 0 and array.is_contiguous():
+    if array.is_aligned and array.nbytes % 4 == 0 and array.is_contiguous:
         return array
-    copy = array.new_zeros(array.numel() + -array.numel() % 4)
-    copy[: array.numel()].view(array.shape).copy_(array)
+    copy = plan.copy(plan.empty([array.size + -array.size % 4], array.dtype), None)
+    plan.copy(copy.view(array.shape), array)
     return copy
 
 

@@ -14,8 +14,8 @@ from lowbit.triton_kernels.formats.bitsandbytes import scale_from, scale_parts, 
 from lowbit.triton_kernels.formats.blocks import Block
 from lowbit.triton_kernels.formats.registers import load_words
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run
-from lowbit.triton_kernels.hopper import end_copy_group, start_copy, sync_warp
-from lowbit.triton_kernels.launch import is_hopper
+from lowbit.triton_kernels.ptx.hopper import end_copy_group, start_copy, sync_warp
+from lowbit.triton_kernels.runtime.plan import Plan
 
 LONGEST_ROW = 2**22  # so that offsets within a program's rows fit 32 bits
 
@@ -41,9 +41,9 @@ class Staged(NamedTuple):
     scale: tl.tuple
 
 
-def can_stage(w: QuantizedTensor) -> bool:
+def can_stage(plan: Plan, w: QuantizedTensor) -> bool:
     k = w.shape[-1]
-    return 0 < k <= LONGEST_ROW and k % 32 == 0 and is_hopper(w.arrays["data"].device)
+    return 0 < k <= LONGEST_ROW and k % 32 == 0 and plan.hopper
 
 
 @triton.jit

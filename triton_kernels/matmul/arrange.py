@@ -4,7 +4,6 @@ Each quad of a warp holds two rows of w, and each of its lanes decodes four runs
 left operand. That fixes an order of k. The copy also pads x, gathers an expert's tokens and clears the counters.
 """
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
@@ -12,28 +11,29 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from lowbit.arrays import cdiv
 from lowbit.triton_kernels.formats import decoder
 from lowbit.triton_kernels.formats.runs import SPAN, paired_column
-from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import launch
 from lowbit.triton_kernels.matmul.operands import Routing, row_of_x, tile_count, token_at
 from lowbit.triton_kernels.matmul.split import Split
+from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 
 def arrange(
-    x: torch.Tensor, m: int, format: str, tokens: int, split: Split, routing: Routing, swizzled: bool = False
-) -> torch.Tensor:
+    plan: Plan, x: Buffer, m: int, format: str, tokens: int, split: Split, routing: Routing, swizzled: bool = False
+) -> Buffer:
     """`[token tile, span, token, SPAN]`, or if `swizzled` each span as four of the tiles that `start_product` takes."""
     k, partner = x.shape[1], decoder(format, 0, 256).partner.value
     lines = tile_count(m, tokens, routing) * cdiv(k, 256) * tokens
-    arranged = x.new_empty(lines * 256)
-    launch(
-        _arrange, (lines // 16,), x.device, x, arranged, split.arrived, routing, *x.stride(), m, k,
-        len(split.arrived), PARTNER=partner, TOKENS=tokens, SWIZZLED=swizzled, num_warps=16,
+    arranged = plan.empty([lines * 256], x.dtype)
+    plan.launch(
+        arrange_x, (lines // 16,), x, arranged, split.arrived, routing, *x.strides, m, k,
+        split.arrived.size, PARTNER=partner, TOKENS=tokens, SWIZZLED=swizzled, num_warps=16,
     )  # fmt: skip
     return arranged
 
 
 @triton.jit(do_not_specialize=["m", "k", "tiles"])
-def _arrange(
+def arrange_x(
     x: tl.tensor,
     arranged: tl.tensor,
     arrived: tl.tensor,

@@ -7,19 +7,15 @@ of a cluster, which add their sums in shared memory.
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels import cluster, hopper
 from lowbit.triton_kernels.formats import packed, staged_decoder
 from lowbit.triton_kernels.formats.registers import shared_load, stacked, unstacked
 from lowbit.triton_kernels.formats.runs import SPAN, paired_column
 from lowbit.triton_kernels.formats.staging import copy_span, scales_ahead, source_of
-from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.fragments import gathered_token_at, store_total, weight_operand
 from lowbit.triton_kernels.matmul.operands import (
     NO_ROUTING,
@@ -32,21 +28,27 @@ from lowbit.triton_kernels.matmul.operands import (
 )
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
 from lowbit.triton_kernels.matmul.residence import padded, resident
-from lowbit.triton_kernels.tiles import TILES
+from lowbit.triton_kernels.ptx import cluster, hopper
+from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
+from lowbit.triton_kernels.tuning import tiles_for
 
-MOST_TOKENS = 16
+MAX_TOKENS = 16
 
 
-def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
+def multiply(
+    plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING
+) -> None:
     """A program takes `tokens` tokens, 8 or 16."""
-    m, (n, k), x, processors = out.y.shape[0], w.shape[-2:], aligned_rows(x), card(x.device).processors
-    F, weights, token_tiles = staged_decoder(w, 256), packed(w, k), tile_count(m, tokens, routing)
-    tile = TILES[f"clustered, tokens {tokens}"]
+    m, (n, k), x, processors = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x), plan.gpu.sms
+    F, weights, token_tiles = staged_decoder(w, 256), packed(plan, w, k), tile_count(m, tokens, routing)
+    tile = tiles_for(plan.gpu.capability)[f"clustered, tokens {tokens}"]
     rows, registers = tile["rows"], tile["registers"]
     tiles, warps, team_shared = cdiv(n, rows) * token_tiles, rows // 16, 2 * (512 * tokens + rows * F.pitch.value)
     teams, parts = _split(tiles, cdiv(k, 256), warps, resident(warps, registers, team_shared), processors)
-    launch(
-        _multiply, (tiles,), x.device, x, weights, out, routing, x.stride(0), m, n, weights.data.nbytes, token_tiles,
+    plan.launch(
+        matmul_clustered, (tiles,), x, weights, out, routing, x.strides[0], m, n, weights.data.nbytes, token_tiles,
         parts, F=F, TOKENS=tokens, ROWS=rows, TEAMS=teams, num_warps=teams * warps, num_stages=1, maxnreg=registers,
         cluster=parts, extra_shared=padded(teams * team_shared, _busiest(tiles, parts, processors)),
     )  # fmt: skip
@@ -70,13 +72,13 @@ def _split(tiles: int, spans: int, warps: int, resident_teams: int, processors: 
         work = busy * warps / 4
         return (work + 0.5 * cdiv(busy, resident_teams)) * cdiv(spans, teams * parts) + work
 
-    most = min(spans, cluster.MOST_SUMS)
+    most = min(spans, cluster.MAX_SUMS)
     splits = [(teams, parts) for teams in (1, 2, 4) if teams <= resident_teams for parts in range(1, most // teams + 1)]
     return min(splits, key=time)
 
 
 @triton.jit(do_not_specialize=["m", "n", "nbytes", "token_tiles", "parts"])
-def _multiply(
+def matmul_clustered(
     x: tl.tensor,
     w: tl.tuple,
     out: Output,

@@ -1,6 +1,5 @@
 """One row of x, or a few in float32, on the CUDA cores. No weight is rounded."""
 
-import torch
 import triton
 import triton.language as tl
 
@@ -10,13 +9,10 @@ from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.conversions import bytes_under
 from lowbit.triton_kernels.formats.registers import load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run, paired_column
-from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import launch
 from lowbit.triton_kernels.matmul.operands import (
     NO_ROUTING,
     SHRINK,
     SHRUNK_TOP,
-    SMALLEST_LAYER,
     Output,
     Routing,
     aligned_rows,
@@ -27,29 +23,38 @@ from lowbit.triton_kernels.matmul.operands import (
     token_at,
 )
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
-from lowbit.triton_kernels.tiles import TILES
+from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
+from lowbit.triton_kernels.tuning import tiles_for
 
-MOST_TOKENS = 4
+MAX_TOKENS = 4
 
 
-def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
-    """A program takes `tokens` tokens, 1 or MOST_TOKENS."""
-    m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(x)
-    wide_codes = tokens == 1 and k > 1024 and w.format == "q8_0"
-    tile = TILES[f"cuda_cores, tokens {tokens}, {'long' if k > 1024 else 'short'} k" + ", q8_0" * wide_codes]
+def multiply(
+    plan: Plan,
+    x: Buffer,
+    w: QuantizedTensor,
+    out: Output,
+    tokens: int,
+    tile_name: str,
+    overlap: bool,
+    routing: Routing = NO_ROUTING,
+) -> None:
+    """A program takes `tokens` tokens, 1 or MAX_TOKENS."""
+    m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x)
+    tile = tiles_for(plan.gpu.capability)[tile_name]
     rows, threads, token_tiles = tile["rows"], tile["threads"], tile_count(m, tokens, routing)
-    # Overlapping pays while the start is most of the time. A larger matrix can lose 9% by it.
-    overlap = routing.experts is None and SMALLEST_LAYER <= n * k < 2**21
-    launch(
-        _multiply, (cdiv(n, rows) * token_tiles,), x.device,
-        x, packed(w, k), out, routing, x.stride(0), m, n, token_tiles,
+    plan.launch(
+        matmul_cuda_cores, (cdiv(n, rows) * token_tiles,),
+        x, packed(plan, w, k), out, routing, x.strides[0], m, n, token_tiles,
         F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=rows, THREADS=threads, OVERLAP=overlap,
         num_warps=threads // 32,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["m", "n"])
-def _multiply(
+def matmul_cuda_cores(
     x: tl.tensor,
     w: tl.tuple,
     out: Output,

@@ -13,62 +13,56 @@ Runs of 16 load faster, but a quad then covers several sub-blocks. Up to 4 token
 sub-block gets its own: a column holds x for the lanes of one sub-block, and zeros for the others.
 """
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels import hopper
 from lowbit.triton_kernels.formats import decoder, packed, staged_decoder
 from lowbit.triton_kernels.formats.conversions import bytes_under
 from lowbit.triton_kernels.formats.registers import concatenate, load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
 from lowbit.triton_kernels.formats.staging import Staged, can_stage, copy_span, source_of
-from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import card, launch
-from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, SMALLEST_LAYER, Output, aligned_rows, store
+from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
-from lowbit.triton_kernels.tiles import TILES
+from lowbit.triton_kernels.ptx import hopper
+from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
+from lowbit.triton_kernels.tuning import tiles_for
 
-MOST_TOKENS_WITH_LONG_RUNS = 4
-# On Hopper, by format: the fewest weights at which this kernel is the quickest for any rows and for 2 to 4, and its
-# most rows. The many fields of these formats hold up the other kernels, but this one is slower to start.
-ON_HOPPER = {"q3_k": (3 * 2**23, 3 * 2**23, 2), "q4_k": (2**24, 2**22, 8), "q5_k": (2**24, 2**22, 4)}
-
-
-def suits(w: QuantizedTensor, m: int) -> bool:
-    """Whether this is the quickest kernel."""
-    F, weights = decoder(w.format, 0, 256), w.shape[0] * w.shape[1]
-    if not can_stage(w):
-        # Short runs of blocks that are not aligned take too many loads.
-        return F.small_codes.value and 1 < m <= (16 if F.alignment.value == 16 else MOST_TOKENS_WITH_LONG_RUNS)
-    large, medium, most = ON_HOPPER.get(w.format, (0, 0, 0))
-    least = medium if 1 < m <= MOST_TOKENS_WITH_LONG_RUNS else large
-    return m <= most and (weights >= least or (m > 1 and weights < SMALLEST_LAYER))
+MAX_TOKENS_WITH_LONG_RUNS = 4
 
 
-def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
-    (n, k), x, F = w.shape, aligned_rows(x), decoder(w.format, 0, 256)
+def max_tokens(w: QuantizedTensor) -> int:
+    """0 for a format without small integer codes. Short runs of unaligned blocks would take too many loads."""
+    F = decoder(w.format, 0, 256)
+    return 0 if not F.small_codes.value else 16 if F.alignment.value == 16 else MAX_TOKENS_WITH_LONG_RUNS
+
+
+def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output) -> None:
+    (n, k), x, F = w.shape, aligned_rows(plan, x), decoder(w.format, 0, 256)
     m, tiles, aligned = x.shape[0], cdiv(n, 16), F.alignment.value == 16
-    if m <= MOST_TOKENS_WITH_LONG_RUNS:
+    if m <= MAX_TOKENS_WITH_LONG_RUNS:
         length, groups = 16, 2 if F.sub_block_size.value == 32 and F.partner.value >= 32 else 4
     else:
         length, groups = 8, 1
     columns = 8 if m * groups <= 8 else 16
     # More warps can pay while all programs still fit on the card at once.
-    one_wave = columns == 8 and k >= 2048 and tiles <= 2 * card(x.device).processors
-    staged = not aligned and can_stage(w)
-    tile = TILES[f"few_rows, columns {columns}" + ", staged" * staged + ", one wave" * one_wave]
-    warps, weights = tile["warps"], packed(w, k)
+    one_wave = columns == 8 and k >= 2048 and tiles <= 2 * plan.gpu.sms
+    staged = not aligned and can_stage(plan, w)
+    tile = tiles_for(plan.gpu.capability)[
+        f"few_rows, columns {columns}" + ", staged" * staged + ", one wave" * one_wave
+    ]
+    warps, weights = tile["warps"], packed(plan, w, k)
     # Triton may spread single-word loads over the wrong lanes, which it cannot do to loads that it does not see.
     F = (
         staged_decoder(w, 256 * warps)
         if staged
         else decoder(w.format, k, 256 * warps, "plain" if aligned else "hidden")
     )
-    launch(
-        _multiply, (tiles,), x.device, x, weights, out, x.stride(0), m, n, weights.data.nbytes if staged else None,
+    plan.launch(
+        matmul_few_rows, (tiles,), x, weights, out, x.strides[0], m, n, weights.data.nbytes if staged else None,
         F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, num_warps=warps, num_stages=1,
         maxnreg=tile["registers"],  # left to itself, ptxas saves registers by delaying the loads
         extra_shared=2 * warps * 16 * F.pitch.value if staged else 0,
@@ -76,7 +70,7 @@ def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output) -> None:
 
 
 @triton.jit(do_not_specialize=["m", "n", "nbytes"])
-def _multiply(
+def matmul_few_rows(
     x: tl.tensor,
     w: tl.tuple,
     out: Output,

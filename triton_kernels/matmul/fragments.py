@@ -6,12 +6,12 @@ A quad of threads holds two neighbouring rows of w.
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels import hopper
 from lowbit.triton_kernels.formats.conversions import gather
 from lowbit.triton_kernels.formats.registers import pairs, unstacked
 from lowbit.triton_kernels.formats.runs import Place, weights_for_product
 from lowbit.triton_kernels.formats.staging import Source, Staged
 from lowbit.triton_kernels.matmul.operands import Output, Routing, store, token_at
+from lowbit.triton_kernels.ptx import hopper
 
 
 @triton.jit

@@ -2,18 +2,17 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
 
 # A sum whose scale is applied afterwards could overflow where the true result does not. Kernels that work that way
 # accumulate the result times this, which they get for free by choosing the codes' exponent.
 SHRINK = tl.constexpr(2.0**-18)
 SHRUNK_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * SHRINK in float32 and bfloat16
-
-SMALLEST_LAYER = 2**17  # weights. Smaller matrices get the kernels of large ones, so that small test cases reach those.
 
 
 class Output(NamedTuple):
@@ -38,25 +37,26 @@ class Routing(NamedTuple):
 NO_ROUTING = Routing()
 
 
-def output(y: torch.Tensor, bias: torch.Tensor | None) -> Output:
-    token_stride, column_stride = y.stride()
-    return Output(y, token_stride, column_stride, None if bias is None else bias.contiguous())
+def output(plan: Plan, y: Buffer, bias: Buffer | None) -> Output:
+    return Output(y, y.strides[0], y.strides[1], bias and plan.contiguous(bias))
 
 
-def aligned_rows(x: torch.Tensor) -> torch.Tensor:
+def aligned_rows(plan: Plan, x: Buffer) -> Buffer:
     """`x` itself when its rows can be read in aligned runs of 16, and otherwise a copy padded with zeros."""
-    (m, k), (row_stride, stride) = x.shape, x.stride()
-    if stride == 1 and (k | row_stride | x.data_ptr()) % 16 == 0:
+    (m, k), (row_stride, stride) = x.shape, x.strides
+    if stride == 1 and (k | row_stride) % 16 == 0 and x.is_aligned:
         return x
-    padded = x.new_zeros(m, k + -k % 16)
-    padded[:, :k] = x
+    padded = plan.empty((m, k + -k % 16), x.dtype)
+    if k % 16:
+        plan.copy(padded, None)
+    plan.copy(padded.view(x.shape, padded.strides), x)
     return padded
 
 
 def tile_count(m: int, tokens: int, routing: Routing) -> int:
     if routing.order is None:
         return cdiv(m, tokens)
-    return len(routing.order) // tokens
+    return routing.order.size // tokens
 
 
 @triton.jit

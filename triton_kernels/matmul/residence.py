@@ -1,8 +1,8 @@
 """How many programs a Hopper processor holds at once."""
 
 from lowbit.arrays import cdiv
-from lowbit.triton_kernels.launch import REGISTERS_PER_PROCESSOR
 
+REGISTERS_PER_PROCESSOR = 65536
 SHARED_PER_PROCESSOR = 228 * 1024
 OVERHEAD = 2048  # a program's shared memory for the driver and for Triton
 

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-MOST_PARTS = 8
+from lowbit.triton_kernels.runtime.plan import Plan
+
+MAX_PARTS = 8
 
 
 class Split(NamedTuple):
@@ -16,9 +17,9 @@ class Split(NamedTuple):
     arrived: tl.tensor
 
 
-def split_for(x: torch.Tensor, tiles: int, parts: int, tile_size: int) -> Split:
-    partial = x.new_empty(tiles * parts * tile_size if parts > 1 else 1, dtype=torch.float32)
-    return Split(partial, x.new_empty(tiles, dtype=torch.int32))
+def split_for(plan: Plan, tiles: int, parts: int, tile_size: int) -> Split:
+    partial = plan.empty([tiles * parts * tile_size if parts > 1 else 1], "float32")
+    return Split(partial, plan.empty([tiles], "int32"))
 
 
 @triton.jit

@@ -6,44 +6,46 @@ cores multiply the one before. Spans of x pass through a ring that all warps rea
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels import hopper
 from lowbit.triton_kernels.formats import packed, staged_decoder
 from lowbit.triton_kernels.formats.registers import stacked
 from lowbit.triton_kernels.formats.runs import SPAN, paired_column
 from lowbit.triton_kernels.formats.staging import copy_span, scales_ahead, source_of
-from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import card, launch
 from lowbit.triton_kernels.matmul.arrange import arrange
 from lowbit.triton_kernels.matmul.fragments import store_total, weight_operand
 from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing, matrix_for, tile_count
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start
 from lowbit.triton_kernels.matmul.residence import padded, resident
-from lowbit.triton_kernels.matmul.split import MOST_PARTS, Split, add_parts, split_for
-from lowbit.triton_kernels.tiles import TILES
+from lowbit.triton_kernels.matmul.split import MAX_PARTS, Split, add_parts, split_for
+from lowbit.triton_kernels.ptx import hopper
+from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
+from lowbit.triton_kernels.tuning import tiles_for
 
-MOST_TOKENS = 128
+MAX_TOKENS = 128
 
 
-def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
+def multiply(
+    plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING
+) -> None:
     """A program takes `tokens` tokens, 32, 64 or 128."""
-    m, (n, k), processors = out.y.shape[0], w.shape[-2:], card(x.device).processors
-    F, weights, token_tiles = staged_decoder(w, 256), packed(w, k), tile_count(m, tokens, routing)
-    tile = TILES[f"staged, tokens {tokens}"]
+    m, (n, k), processors = out.y.shape[0], w.shape[-2:], plan.gpu.sms
+    F, weights, token_tiles = staged_decoder(w, 256), packed(plan, w, k), tile_count(m, tokens, routing)
+    tile = tiles_for(plan.gpu.capability)[f"staged, tokens {tokens}"]
     rows, registers = tile["rows"], tile["registers"]
     tiles, warps = cdiv(n, rows) * token_tiles, rows // 16
     shared = 2 * (512 * tokens + rows * F.pitch.value + hopper.GATE_BYTES.value)
     parts = _parts(tiles, cdiv(k, 256), warps // 4, tokens, resident(warps, registers, shared), processors)
 
-    split = split_for(x, tiles, parts, rows * tokens)
-    arranged = arrange(x, m, w.format, tokens, split, routing, swizzled=True)
-    launch(
-        _multiply, (tiles * parts,), x.device, arranged, weights, out, split, routing, m, n, weights.data.nbytes,
+    split = split_for(plan, tiles, parts, rows * tokens)
+    arranged = arrange(plan, x, m, w.format, tokens, split, routing, swizzled=True)
+    plan.launch(
+        matmul_staged, (tiles * parts,), arranged, weights, out, split, routing, m, n, weights.data.nbytes,
         token_tiles, parts, F=F, TOKENS=tokens, ROWS=rows, SHARED=shared, num_warps=warps, num_stages=1,
         maxnreg=registers, extra_shared=padded(shared, cdiv(tiles * parts, processors)),
     )  # fmt: skip
@@ -61,11 +63,11 @@ def _parts(tiles: int, spans: int, groups: int, tokens: int, resident: int, proc
         loop = (programs * groups + 0.75 * cdiv(programs, resident)) * cdiv(spans, parts)
         return loop + programs * groups + (programs * groups * tokens / 32 + 3 if parts > 1 else 0)
 
-    return min(range(1, min(spans, MOST_PARTS) + 1), key=time)
+    return min(range(1, min(spans, MAX_PARTS) + 1), key=time)
 
 
 @triton.jit(do_not_specialize=["m", "nbytes", "token_tiles", "parts"])
-def _multiply(
+def matmul_staged(
     arranged: tl.tensor,
     w: tl.tuple,
     out: Output,

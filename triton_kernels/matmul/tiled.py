@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 
@@ -11,31 +10,35 @@ from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.registers import concatenate
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode, paired_column
-from lowbit.triton_kernels.intrinsics import wait_for_previous_kernel
-from lowbit.triton_kernels.launch import REGISTERS_PER_PROCESSOR, card, launch
 from lowbit.triton_kernels.matmul.arrange import arrange
 from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing, matrix_for, store, tile_count, token_at
-from lowbit.triton_kernels.matmul.split import MOST_PARTS, Split, add_parts, split_for
-from lowbit.triton_kernels.tiles import TILES
+from lowbit.triton_kernels.matmul.residence import REGISTERS_PER_PROCESSOR
+from lowbit.triton_kernels.matmul.split import MAX_PARTS, Split, add_parts, split_for
+from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.plan import Plan
+from lowbit.triton_kernels.tuning import tiles_for
 
-MOST_TOKENS = 64
+MAX_TOKENS = 64
 
 
-def multiply(x: torch.Tensor, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING) -> None:
-    """A program takes `tokens` tokens, as `tile_tokens` gives."""
-    m, (n, k), device = out.y.shape[0], w.shape[-2:], x.device
+def multiply(
+    plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING
+) -> None:
+    """A program takes `tokens` tokens, 16, 32 or 64."""
+    m, (n, k) = out.y.shape[0], w.shape[-2:]
     F, spans, token_tiles = decoder(w.format, k, 256, "hidden"), cdiv(k, 256), tile_count(m, tokens, routing)
-    tile = TILES[f"tiled, tokens {tokens}"]
+    tile = tiles_for(plan.gpu.capability)[f"tiled, tokens {tokens}"]
     rows, registers = tile["rows"], tile["registers"]
     tiles, warps = cdiv(n, rows) * token_tiles, rows // 16
     # The weights are not prefetched, so it takes other programs on the processor to hide their latency.
     resident = REGISTERS_PER_PROCESSOR // (32 * warps * registers)
-    parts = _parts(tiles, spans, resident, card(device).processors)
+    parts = _parts(tiles, spans, resident, plan.gpu.sms)
 
-    split = split_for(x, tiles, parts, rows * tokens)
-    arranged = arrange(x, m, w.format, tokens, split, routing)
-    launch(
-        _multiply, (tiles * parts,), device, arranged, packed(w, k), out, split, routing, m, n, token_tiles, parts,
+    split = split_for(plan, tiles, parts, rows * tokens)
+    arranged = arrange(plan, x, m, w.format, tokens, split, routing)
+    plan.launch(
+        matmul_tiled, (tiles * parts,), arranged, packed(plan, w, k), out, split, routing, m, n, token_tiles, parts,
         F=F, TOKENS=tokens, ROWS=rows, num_warps=warps, num_stages=tile["stages"], maxnreg=registers,
     )  # fmt: skip
 
@@ -50,11 +53,11 @@ def _parts(tiles: int, spans: int, resident: int, processors: int) -> int:
         per_span = programs + 2.5 * cdiv(programs, resident)
         return per_span * (cdiv(spans, parts) + (0.4 + 0.2 * parts if parts > 1 else 0))
 
-    return min(range(1, min(max(1, spans // 2), MOST_PARTS) + 1), key=time)
+    return min(range(1, min(max(1, spans // 2), MAX_PARTS) + 1), key=time)
 
 
 @triton.jit(do_not_specialize=["m", "n", "token_tiles", "parts"])
-def _multiply(
+def matmul_tiled(
     arranged: tl.tensor,
     w: tl.tuple,
     out: Output,

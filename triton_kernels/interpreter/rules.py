@@ -1,4 +1,4 @@
-"""Triton's commonest builtins in NumPy, for `interpreter_shortcuts`.
+"""Triton's commonest builtins in NumPy, for `shortcuts.py`.
 
 A rule sees the result and the arguments of a call that Triton has checked and run. It gives the function that does the
 same to the arrays and constants of any call with that signature, or None to leave them to Triton.
@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+from lowbit.triton_kernels.runtime.triton_private import TensorHandle, builder
 
 Compute = Callable[..., Any]
 Rule = Callable[..., Compute | None]
@@ -106,7 +107,7 @@ def _load(result: tl.tensor, pointer: tl.tensor, *options: Any, **named: Any) ->
     def load(addresses: np.ndarray, *rest: Any) -> np.ndarray:
         pointers = TensorHandle(addresses if addresses.shape == shape else addresses + zeros, dtype)
         live = TensorHandle(everywhere if mask is None else np.logical_and(everywhere, rest[0]), tl.int1)
-        return interpreter_builder.create_masked_load(pointers, live, others, None, None, False).data
+        return builder.create_masked_load(pointers, live, others, None, None, False).data
 
     return load
 

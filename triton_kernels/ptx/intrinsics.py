@@ -7,9 +7,13 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait, libdevice
 
 from lowbit.triton_kernels.interpreter import twin_of
-from lowbit.triton_kernels.launch import next_power_of_2
 
 INF = tl.constexpr(math.inf)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
 
 padded = triton.constexpr_function(next_power_of_2)  # the width of a tile that holds so many elements
 

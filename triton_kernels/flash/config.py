@@ -4,16 +4,17 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 import triton.language as tl
 
-from lowbit.triton_kernels.launch import Card, next_power_of_2
-from lowbit.triton_kernels.tiles import TILES
+from lowbit.caches import on_clear
+from lowbit.triton_kernels.ptx.intrinsics import next_power_of_2
+from lowbit.triton_kernels.runtime.plan import Card
+from lowbit.triton_kernels.tuning import tiles_for
 
 FEW_ROWS = 16  # for each KV head
 MANY_ROWS = 4096  # in a whole call
 # ptxas 12.8 miscompiles a wgmma loop whose K tiles are 64 channels wide and whose V tiles are 32.
-LEAST_WIDTH = 64
+MIN_WIDTH = 64
 # The specialised kernel is written for two groups of four warps, with 64 rows each.
 SPECIALISED = {"rows": 128, "warps": 4, "stages": 2, "specialised": True}
 
@@ -41,7 +42,7 @@ class Tiles(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Config:
     """The kernel's compile-time constants.
 
     Attributes:
@@ -68,33 +69,33 @@ class Plan:
 
 
 @functools.cache
-def make_plan(*fields: object) -> Plan:
+def make_config(*fields: object) -> Config:
     """Equal fields give the same object, which the launch cache then hashes by identity."""
-    return Plan(*map(tl.constexpr, fields))
+    return Config(*map(tl.constexpr, fields))
 
 
-def needs_float32(q_dtype: torch.dtype, kv_dtype: torch.dtype) -> bool:
+def needs_float32(q_dtype: str, kv_dtype: str) -> bool:
     """Rounding k and v to another 16-bit type could overflow, so mixed types are multiplied as float32 too."""
-    return q_dtype == torch.float32 or q_dtype != kv_dtype
+    return q_dtype == "float32" or q_dtype != kv_dtype
 
 
 @functools.cache
 def choose_tiles(
     gpu: Card,
     few_rows: bool,
-    q_dtype: torch.dtype,
-    kv_dtype: torch.dtype,
+    q_dtype: str,
+    kv_dtype: str,
     dim: int,
     v_dim: int,
     may_specialise: bool = False,
 ) -> Tiles:
-    """A row of TILES, cut down until it fits the card's shared memory."""
-    k_width, v_width = (max(LEAST_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
+    """A row of the tuning table, cut down until it fits the card's shared memory."""
+    k_width, v_width = (max(MIN_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
     widest, float32 = max(k_width, v_width), needs_float32(q_dtype, kv_dtype)
     fields: dict[str, Any] = {"rows": FEW_ROWS}
     if float32 and not few_rows:
         name, k_width, v_width = "prefill, float32", 32, 64
-    elif float32 and (kv_dtype == torch.float32 or widest > 256):
+    elif float32 and (kv_dtype == "float32" or widest > 256):
         name, k_width, v_width = "decode, float32", 64, min(v_width, 128)
     elif float32:
         name = "decode, mixed types"
@@ -110,8 +111,11 @@ def choose_tiles(
     else:
         name = f"prefill, width {max(widest, 128)}"
 
-    fields |= TILES[name]
+    fields |= tiles_for(gpu.capability)[name]
     tiles = Tiles(k_width=k_width, v_width=v_width, **fields)
     while tiles.shared_memory(4 if float32 else 2) > gpu.shared_memory and tiles.keys > 16:
         tiles = tiles._replace(stages=2) if tiles.stages > 2 else tiles._replace(keys=tiles.keys // 2)
     return tiles
+
+
+on_clear(choose_tiles.cache_clear)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.hopper import sync_warp
+from lowbit.triton_kernels.ptx.hopper import sync_warp
 
-MOST_SUMS = 8
+MAX_SUMS = 8
 
 
 @triton.jit
@@ -45,12 +45,12 @@ def leave_cluster() -> None:
 
 @triton.constexpr_function
 def _adding_code(offset: int, teams: int, stride: int) -> str:
-    code = "".join(f"mov.f32 v{i}, 0.0;" for i in range(4 * MOST_SUMS))
-    for i in range(MOST_SUMS):
+    code = "".join(f"mov.f32 v{i}, 0.0;" for i in range(4 * MAX_SUMS))
+    for i in range(MAX_SUMS):
         part, team = divmod(i, teams)
         four = ", ".join(f"v{4 * i + j}" for j in range(4))
         code += f"setp.gt.s32 p, $5, {part}; mapa.shared::cluster.u32 there, $4, {part};"
         code += f"@p ld.shared::cluster.v4.f32 {{{four}}}, [there + {offset + team * stride}];"
     code += "".join(f"mov.f32 ${i}, v{i};" for i in range(4))
-    code += "".join(f"add.f32 ${i % 4}, ${i % 4}, v{i};" for i in range(4, 4 * MOST_SUMS))
-    return f"{{.reg .pred p; .reg .b32 there; .reg .f32 v<{4 * MOST_SUMS}>; {code}}}"
+    code += "".join(f"add.f32 ${i % 4}, ${i % 4}, v{i};" for i in range(4, 4 * MAX_SUMS))
+    return f"{{.reg .pred p; .reg .b32 there; .reg .f32 v<{4 * MAX_SUMS}>; {code}}}"

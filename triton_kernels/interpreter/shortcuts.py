@@ -9,12 +9,18 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import interpreter
 
-from lowbit.triton_kernels.interpreter_rules import RULES, Compute, Rule
+from lowbit.triton_kernels.interpreter.rules import RULES, Compute, Rule
+from lowbit.triton_kernels.runtime.triton_private import (
+    TensorHandle,
+    interpreter,
+    numpy_dtype_of,
+    semantic,
+    unwrap_constexpr,
+)
 
-_Tensor, _Constant, _Handle = tl.tensor, tl.constexpr, interpreter.TensorHandle
-_block_type_init, _tensor_init, _numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+_Tensor, _Constant, _Handle = tl.tensor, tl.constexpr, TensorHandle
+_block_type_init, _tensor_init = tl.block_type.__init__, tl.tensor.__init__
 
 # Types are keyed by name, since not all of them can be hashed.
 _signatures: dict[tuple[Any, ...], tuple[Compute | None, dict[str, Any]]] = {}
@@ -26,7 +32,7 @@ _numpy_dtypes: dict[str, np.dtype] = {}
 def install(scope: Any) -> None:
     """Patch for as long as `scope` lasts, on top of the interpreter's own patches."""
     # The overflow check ends in an assertion that only runs in debug mode.
-    scope.set_attr(interpreter.interpreter_semantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
+    scope.set_attr(semantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
     scope.set_attr(tl.block_type, "__init__", _init_block_type)
     scope.set_attr(tl.tensor, "__init__", _init_tensor)
     scope.set_attr(interpreter, "_get_np_dtype", _get_numpy_dtype)
@@ -57,7 +63,7 @@ def _shortcut(name: str, builtin: Callable[..., Any], rule: Rule) -> Callable[..
             return result
         result = builtin(*arguments, **named)
         if not fields:
-            found = rule(result, *map(tl.core._unwrap_if_constexpr, arguments), **named)
+            found = rule(result, *map(unwrap_constexpr, arguments), **named)
             _signatures[tuple(signature)] = found, _tensor_fields[result.type.name]
         return result
 
@@ -81,5 +87,5 @@ def _init_tensor(self: tl.tensor, handle: Any, type: tl.dtype) -> None:
 
 def _get_numpy_dtype(dtype: tl.dtype) -> np.dtype:
     if dtype.name not in _numpy_dtypes:
-        _numpy_dtypes[dtype.name] = _numpy_dtype(dtype)
+        _numpy_dtypes[dtype.name] = numpy_dtype_of(dtype)
     return _numpy_dtypes[dtype.name]

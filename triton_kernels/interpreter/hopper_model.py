@@ -1,0 +1,183 @@
+"""The PTX of `ptx/hopper.py` and `ptx/cluster.py` in NumPy, so that the interpreter can run the kernels that use it.
+
+Asynchronous work completes as late as the kernel's waits allow, and shared memory holds NaN while a copy to it is in
+flight. So a missing wait gives a wrong result. Each method models the function of the same name, for a whole CTA.
+"""
+
+import ctypes
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from lowbit.arrays import BFLOAT16
+from lowbit.triton_kernels.formats import registers
+from lowbit.triton_kernels.ptx import cluster, hopper
+from lowbit.triton_kernels.runtime.triton_private import TensorHandle
+
+BASE = 2048  # where the kernel's own shared memory starts
+
+Array = Any  # an array with an element for each thread, or a constant
+Registers = list[np.ndarray]
+Transfer = tuple[np.ndarray, np.ndarray]  # addresses in shared memory, and the bytes that will land there
+
+
+class HopperModel:
+    """The state of one launch."""
+
+    def __init__(self) -> None:
+        self.cluster_memory: dict[int, np.ndarray] = {}
+
+    def functions(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        """For each function that is modelled, what to call in its place."""
+        return {fn: functools.partial(_call, getattr(self, fn.__name__)) for fn in _MODELLED}
+
+    def own_shared_memory(self, size: int) -> tl.tensor:
+        self.memory = np.full(BASE + size, 255, np.uint8)
+        self.gates: dict[int, list[Transfer]] = {}
+        self.groups: deque[list[Transfer]] = deque([[]])  # the last is not yet committed
+        self.products: deque[tuple[np.ndarray, int]] = deque()
+        return tl.tensor(TensorHandle(np.array([BASE], np.int32), tl.int32), tl.int32)
+
+    def start_copy(self, target: Array, source: Array, wanted: Array, size: int, blank: Array = False) -> None:
+        target, source, wanted, blank = (array.ravel() for array in np.broadcast_arrays(target, source, wanted, blank))
+        if len(threads := np.flatnonzero(wanted)):
+            addresses, data = self._start(target[threads], source[threads], size)
+            self.groups[-1].append((addresses, np.where(blank[threads, None], 0, data)))
+
+    def start_copy_or_zeros(self, target: Array, source: Array, wanted: Array, blank: Array) -> None:
+        self.start_copy(target, source, wanted, 16, blank)
+
+    def end_copy_group(self) -> None:
+        self.groups.append([])
+
+    def wait_for_copies(self, address: Array, anchor: Array) -> tl.tensor:
+        while len(self.groups) > 2:
+            for addresses, data in self.groups.popleft():
+                self.memory[addresses] = data
+        return _tensor(np.broadcast_to(address, anchor.shape), tl.int32)
+
+    def wait_for_team(self, address: Array, anchor: Array, team: Array, threads: int) -> tl.tensor:
+        _require((team.ravel() == np.arange(team.size) // threads).all(), "a named barrier has the wrong threads")
+        return self.wait_for_copies(address, anchor)
+
+    def sync_warp(self) -> None:
+        """All threads run in lockstep here."""
+
+    def open_gate(self, gate: Array) -> None:
+        self.gates[gate.item()] = []
+
+    def release(self, gate: Array, buffer: Array, source: Array, wanted: Array, size: int, _: int) -> None:
+        if wanted:
+            self.gates[gate.item()].append(self._start(buffer.ravel(), source.ravel(), size))
+
+    def acquire(self, gate: Array, fill: Array) -> None:
+        fills = self.gates[gate.item()]
+        _require(len(fills) == np.asarray(fill).item() + 1, "a wait on an mbarrier would never end")
+        addresses, data = fills[-1]
+        self.memory[addresses] = data
+
+    def shared_load(self, address: Array, count: int) -> tl.tensor:
+        _require(not (address % (4 * count)).any(), "a load from shared memory is misaligned")
+        _require(address.min() >= BASE, "a load is outside the kernel's shared memory")
+        return _tensor(self.memory.view(np.int32)[address // 4 + np.arange(count)], tl.int32)
+
+    def rounded_pair(self, low: Array, high: Array, dtype: tl.dtype) -> tl.tensor:
+        return _tensor(np.stack([low, high], -1).astype(_numpy_type(dtype)).view(np.int32)[..., 0], tl.int32)
+
+    def start_product(self, total: Registers, a: Registers, b: Array, dtype: tl.dtype) -> tuple[tl.tensor, ...]:
+        if not self.products:
+            self.total = np.stack(total).astype(np.float64)
+        self.products.append((_fragment_rows(a, dtype), b.item()))
+        return (_tensor(np.full(total[0].shape, np.nan), tl.float32),) * len(total)
+
+    def wait_for_products(self, total: Registers, pending: int) -> tuple[tl.tensor, ...]:
+        while len(self.products) > pending:
+            self._multiply(*self.products.popleft())
+        return tuple(_tensor(register, tl.float32) for register in (total if pending else self.total))
+
+    def small_product(self, total: Registers, a: Registers, b: Registers, dtype: tl.dtype) -> tuple[tl.tensor, ...]:
+        left, right = _fragment_rows(a, dtype).reshape(-1, 16, 64), _fragment_rows(b, dtype).reshape(-1, 8, 64)
+        product = left.astype(np.float64) @ right.astype(np.float64).mT
+        # (quad, row, lane, token) becomes (row, token) by (quad, lane).
+        product = product.reshape(-1, 2, 4, 2).transpose(1, 3, 0, 2).reshape(4, -1, 1, 1)
+        return tuple(_tensor(register, tl.float32) for register in np.stack(total) + product)
+
+    def add_over_cluster(
+        self, total: Registers, address: Array, parts: Array, wanted: Array, teams: int, stride: int
+    ) -> tuple[tl.tensor, ...]:
+        """CTAs run in turn, so only the last of a cluster can receive the sum."""
+        cta, parts = tl.program_id(0).handle.data.item(), np.asarray(parts).item()
+        words = address.reshape(-1, 1) // 4 + np.arange(len(total)) // 4 * 128 + np.arange(len(total)) % 4
+        floats, sums = self.memory.view(np.float32), np.zeros(words.shape, np.float32)
+        floats[words] = np.stack(total, -1).reshape(words.shape)
+        self.cluster_memory[cta % parts] = floats
+        if len(readers := np.flatnonzero(wanted)):
+            _require(cta % parts == parts - 1, "only the last CTA of a cluster can be modelled as reading the others")
+            for other, team in itertools.product(range(parts), range(teams)):
+                sums[readers] += self.cluster_memory[other][words[readers] + team * stride // 4]
+        return tuple(_tensor(register.reshape(address.shape), tl.float32) for register in sums.T)
+
+    def leave_cluster(self) -> None:
+        """`cluster_memory` outlives its CTA."""
+
+    def _start(self, targets: np.ndarray, sources: np.ndarray, size: int) -> Transfer:
+        alignment = min(size, 16)
+        _require(not (targets % alignment).any() and not (sources % alignment).any(), "a copy is misaligned")
+        _require(BASE <= targets.min() <= targets.max() <= len(self.memory) - size, "a copy leaves shared memory")
+        first, end = int(sources.min()), int(sources.max()) + size
+        tl.load(_tensor(np.array([first, end - 1]), tl.pointer_type(tl.uint8)))  # checks the launch's bounds
+        source = np.ctypeslib.as_array(ctypes.cast(first, ctypes.POINTER(ctypes.c_uint8)), (end - first,))
+        addresses = targets[:, None] + np.arange(size)
+        self.memory[addresses] = 255
+        return addresses, source[(sources - first).astype(np.int64)[:, None] + np.arange(size)]
+
+    def _multiply(self, a: np.ndarray, tile: int) -> None:
+        _require(tile % 1024 == 0, "a swizzled tile is misaligned")
+        token = np.arange(2 * len(self.total))[:, None]
+        chunks = self.memory[tile : tile + 128 * len(token)].view(a.dtype).reshape(-1, 8, 8)
+        b = chunks[token, np.arange(8) ^ token % 8].reshape(-1, 64)
+        product = a.astype(np.float64) @ b.astype(np.float64).T
+        # (quad, row, eight tokens, lane, token) becomes (eight tokens, row, token) by (quad, lane).
+        self.total += product.reshape(len(a), 2, -1, 4, 2).transpose(2, 1, 4, 0, 3).reshape(self.total.shape)
+
+
+_MODELLED = [
+    function.fn
+    for name, function in (vars(registers) | vars(hopper) | vars(cluster)).items()
+    if not name.startswith("_") and hasattr(HopperModel, name)
+]
+
+
+def _require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise RuntimeError(f"The model of Hopper found that {fault}.")
+
+
+def _call(method: Callable[..., Any], *values: Any) -> Any:
+    return method(*map(_array, values))
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, tuple | tl.tuple):
+        return [_array(item) for item in value]
+    return value.handle.data if isinstance(value, tl.tensor) else getattr(value, "value", value)
+
+
+def _tensor(array: np.ndarray, dtype: tl.dtype) -> tl.tensor:
+    numpy_type = np.uint64 if dtype.is_ptr() else np.int32 if dtype == tl.int32 else np.float32
+    return tl.tensor(TensorHandle(array.astype(numpy_type), dtype), tl.block_type(dtype, list(array.shape)))
+
+
+def _fragment_rows(fragment: Registers, dtype: tl.dtype) -> np.ndarray:
+    """(row, pair, quad, lane, 2) as (quad, row) by (pair, lane, 2)."""
+    halves = np.array(fragment).view(_numpy_type(dtype)).reshape(len(fragment) // 8, 8, -1, 4, 2)
+    return halves.transpose(2, 0, 1, 3, 4).reshape(-1, len(halves), 64)
+
+
+def _numpy_type(dtype: tl.dtype) -> Any:
+    return BFLOAT16 if dtype == tl.bfloat16 else np.float16

@@ -1,0 +1,1 @@
+"""Inline PTX that Triton has no builtin for."""

@@ -1,0 +1,44 @@
+"""Runs a `Gemm` on the cuBLAS that torch has loaded.
+
+Unlike `torch.mm` it takes addresses, and its precision does not depend on torch's global flags.
+"""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lowbit.triton_kernels.runtime.plan import Gemm
+
+DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+PLAIN, TRANSPOSED, COMPUTE_32F, DEFAULT_ALGORITHM, NO_REDUCED_PRECISION = 0, 1, 68, -1, 16
+
+_ZERO, _ONE = (ctypes.byref(ctypes.c_float(value)) for value in (0, 1))
+
+
+def run(step: Gemm, addresses: Sequence[int]) -> None:
+    y, x, w = (matrix.at(addresses) for matrix in step[:3])
+    (m, k), n, kind = x.shape, w.shape[0], DATA_TYPES[x.dtype]
+    # Whenever torch hands out the handle, it sets the current stream, the workspace and its own math mode.
+    handle, library = torch._C._cuda_getCurrentBlasHandle(), _library()
+    status = library.cublasSetMathMode(handle, NO_REDUCED_PRECISION) or library.cublasGemmEx_64(
+        handle, TRANSPOSED, PLAIN, n, m, k, _ONE, w.data_ptr(), kind, w.strides[0], x.data_ptr(), kind, x.strides[0],
+        _ONE if step.accumulate else _ZERO, y.data_ptr(), kind, y.strides[0], COMPUTE_32F, DEFAULT_ALGORITHM,
+    )  # fmt: skip
+    if status:
+        raise RuntimeError(f"linear: cuBLAS failed with {library.cublasGetStatusName(status).decode()}.")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(torch._C.__file__)  # a name is also looked up in the libraries that this one needs
+    pointer, enum, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
+    matrix: list[Any] = [pointer, enum, size]
+    library.cublasGemmEx_64.argtypes = [
+        pointer, enum, enum, size, size, size, pointer, *matrix, *matrix, pointer, *matrix, enum, enum,
+    ]  # fmt: skip
+    library.cublasSetMathMode.argtypes = [pointer, enum]
+    library.cublasGetStatusName.restype = ctypes.c_char_p
+    return library

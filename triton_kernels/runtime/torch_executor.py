@@ -1,0 +1,198 @@
+"""Runs a plan on torch tensors: compiled on a GPU, and interpreted on the CPU."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+
+from lowbit.frameworks.torch_checks import torch_dtype
+from lowbit.triton_kernels.interpreter.run import interpret
+from lowbit.triton_kernels.runtime import cublas, triton_private
+from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.launch_probe import add_probe
+from lowbit.triton_kernels.runtime.plan import H100, OVERRIDES, Card, Copy, Gemm, Launch, Plan
+
+SCRATCH_ALIGNMENT = 256
+
+# Takes the allocations' addresses, the stream, and the allocations as tensors if the plan needs those.
+Step = Callable[[list[int], int, list[Tensor]], Any]
+Bind = Callable[[list[int]], Any]
+
+COMPILED: ContextVar[list[Any]] = ContextVar("compiled")  # where `compile_only` collects kernels
+_probed: set[torch.device] = set()
+_torch_dtype = functools.cache(torch_dtype)
+
+
+def card(device: torch.device) -> Card:
+    """The GPU behind `device`. The interpreter stands in for an H100, so that it runs the same kernels and tiles."""
+    return _gpu(device.index) if device.type == "cuda" else OVERRIDES.get().compile_for or H100
+
+
+class TorchPlan(Plan):
+    """A plan that has been given tensors as its inputs, and can then be run on any with the same layouts."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._cuda = device, device.index if device.type == "cuda" else None
+        super().__init__(card(device), self._cuda is None and OVERRIDES.get().compile_for is None)
+        self.result_count = 0
+        self._steps: list[Step] | None = None
+
+    def add_input(self, tensor: Tensor, tensors: list[Tensor]) -> Buffer:
+        """Also appends it to `tensors`, for the first run."""
+        tensors.append(tensor)
+        return self.input(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr())
+
+    def add_result(self, spec: Any) -> Buffer:
+        self.result_count += 1
+        return self.empty(spec.shape, spec.dtype)
+
+    def run(self, tensors: list[Tensor], addresses: list[int]) -> list[Tensor]:
+        """Gives the results. It extends both lists, which start as the inputs and their addresses."""
+        stream = 0
+        if self._cuda is not None:
+            if self._cuda != torch._C._cuda_getDevice():
+                with torch.cuda.device(self._cuda):
+                    return self.run(tensors, addresses)
+            stream = torch._C._cuda_getCurrentRawStream(self._cuda)
+        steps = self._prepare(len(tensors)) if self._steps is None else self._steps
+
+        first = len(tensors)
+        if self._needs_tensors or torch._C._is_torch_function_mode_enabled():  # a mode may want to see allocations
+            for buffer in self.buffers[first:]:
+                tensors.append(self._tables[buffer.index] if buffer.index in self._tables else self._tensor_for(buffer))
+                addresses.append(tensors[-1].data_ptr())
+            results = tensors[first : first + self.result_count]
+        else:
+            results = []
+            for layout in self._result_layouts:
+                results.append(result := self._allocate(*layout))
+                addresses.append(result.data_ptr())
+            if self._scratch_offsets:
+                scratch = self._allocate(self._scratch_shape, (1,), torch.uint8)
+                addresses += map(scratch.data_ptr().__add__, self._scratch_offsets)
+                for index, table in self._tables.items():
+                    addresses[index] = table.data_ptr()
+        for step in steps:
+            step(addresses, stream, tensors)
+        return results
+
+    def _prepare(self, inputs: int) -> list[Step]:
+        end, on_cpu = inputs + self.result_count, self._cuda is None
+        # These skip the dispatcher, as Inductor's code does.
+        self._allocate = guards._empty_strided_cpu if on_cpu else guards._empty_strided_cuda  # type: ignore[attr-defined]
+        self._result_layouts = [(b.shape, b.strides, _torch_dtype(b.dtype)) for b in self.buffers[inputs:end]]
+        sizes = [buffer.nbytes + -buffer.nbytes % SCRATCH_ALIGNMENT for buffer in self.buffers[end:]]
+        *self._scratch_offsets, total = itertools.accumulate(sizes, initial=0)
+        self._scratch_shape = (total,)
+        self._tables = {
+            index: _upload(values.tobytes(), self.buffers[index].dtype, self.device)
+            for index, values in self.constants.items()
+        }
+        self._needs_tensors = any(type(step) is Copy or (on_cpu and type(step) is Gemm) for step in self.steps)
+        self._steps = [self._prepare_step(step) for step in self.steps]
+        return self._steps
+
+    def _prepare_step(self, step: Launch | Copy | Gemm) -> Step:
+        if self._cuda is None and not self.interpreted:
+            kernels = [triton_private.compile_launch(step, self.gpu.capability)[0]] if isinstance(step, Launch) else []
+            return lambda *_: COMPILED.get().extend(kernels)
+        if isinstance(step, Launch):
+            return (lambda addresses, *_: interpret(step, addresses)) if self.interpreted else self._load(step)
+        if isinstance(step, Gemm) and not self.interpreted:
+            return lambda addresses, *_: cublas.run(step, addresses)
+        return lambda _, __, tensors: _copy(step, tensors) if isinstance(step, Copy) else _gemm_on_cpu(step, tensors)
+
+    def _load(self, launch: Launch) -> Step:
+        if (launch.extra_shared or launch.cluster > 1) and not triton_private.RAN_ON_GPU:
+            _check_launch_options(self.device)
+        compiled, values = triton_private.compile_launch(launch, self.gpu.capability, self._cuda)
+        start, bind = triton_private.starter(compiled, launch.grid), _binder(values) or (lambda _: values)
+        return lambda addresses, stream, _: start(stream, bind(addresses))
+
+    def _tensor_for(self, buffer: Buffer) -> Tensor:
+        return torch.empty(buffer.shape, dtype=_torch_dtype(buffer.dtype), device=self.device)
+
+
+def _binder(value: Any) -> Bind | None:
+    """A function that gives `value` with addresses in place of Buffers, or None if it holds no Buffer."""
+    if type(value) is Buffer:
+        return (lambda addresses: value.at(addresses).data_ptr()) if value.offset else operator.itemgetter(value.index)
+    if not isinstance(value, tuple):
+        return functools.partial(_bind_descriptor, value) if hasattr(value, "block_shape") else None
+    binders = [(i, bind) for i, item in enumerate(value) if type(item) is not int and (bind := _binder(item))]
+
+    def bind_items(addresses: list[int]) -> tuple[Any, ...]:
+        items = list(value)
+        for i, bind in binders:
+            items[i] = bind(addresses)
+        return tuple(items)
+
+    return bind_items if binders else None
+
+
+def _bind_descriptor(descriptor: Any, addresses: list[int]) -> Any:
+    # Triton encodes it through the driver API, which fails in a thread that has not yet bound a CUDA context.
+    torch.cuda.set_device(torch.cuda.current_device())
+    return replace(descriptor, base=descriptor.base.at(addresses))
+
+
+def _view(buffer: Buffer, tensors: Sequence[Tensor]) -> Tensor:
+    tensor = tensors[buffer.index]
+    return tensor.as_strided(buffer.shape, buffer.strides, tensor.storage_offset() + buffer.offset)
+
+
+def _copy(step: Copy, tensors: Sequence[Tensor]) -> Tensor:
+    target = _view(step.target, tensors)
+    return target.zero_() if step.source is None else target.copy_(_view(step.source, tensors))
+
+
+def _gemm_on_cpu(step: Gemm, tensors: Sequence[Tensor]) -> Tensor:
+    """In float64, since no flag makes the CPU's matmul accumulate in float32 or keep float32 inputs whole."""
+    y, product = _view(step.y, tensors), _view(step.x, tensors).double() @ _view(step.w, tensors).double().T
+    return y.copy_(product + y if step.accumulate else product)
+
+
+@functools.cache
+def _upload(data: bytes, dtype: str, device: torch.device) -> Tensor:
+    """From another thread, since torch.compile may be sending this one's allocations to a CUDA graph's pool."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(
+            lambda: torch.frombuffer(bytearray(data), dtype=torch_dtype(dtype)).to(device, copy=True)
+        ).result()
+
+
+def _check_launch_options(device: torch.device) -> None:
+    if device in _probed:
+        return
+    plan, report = TorchPlan(device), torch.zeros(3, dtype=torch.int32, device=device)
+    expected = add_probe(plan, plan.add_input(report, []))
+    (launch,) = plan.steps
+    compiled, values = triton_private.compile_launch(launch, plan.gpu.capability, device.index)
+    stream = torch.cuda.current_stream(device).cuda_stream
+    triton_private.starter(compiled, launch.grid)(stream, (report.data_ptr(), *values[1:]))
+    if report.tolist() != expected:
+        raise RuntimeError(
+            f"Triton {triton_private.VERSION} does not launch clusters or extra shared memory as lowbit asks: the "
+            f"CTAs, cluster size and shared bytes were {report.tolist()}, not {expected}. Install Triton 3.6."
+        )
+    _probed.add(device)
+
+
+@functools.cache
+def _gpu(index: int) -> Card:
+    properties: Any = torch.cuda.get_device_properties(index)  # torch's stub lacks a field
+    if properties.major < 8:
+        raise ValueError(
+            f"cuda:{index} is a {properties.name} (compute capability {properties.major}.{properties.minor}), "
+            "but the Triton kernels need 8.0 or later."
+        )
+    capability = 10 * properties.major + properties.minor
+    return Card(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)

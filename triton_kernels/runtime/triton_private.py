@@ -1,0 +1,81 @@
+"""The only module that imports Triton's private names. Check it first when a new Triton is released."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from lowbit.triton_kernels.runtime.plan import Launch
+
+VERSION = ".".join(triton.__version__.split(".")[:2])
+# Both kinds of shortcut could go wrong silently, so each is taken only on the versions where its tests have passed.
+RAN_ON_GPU = VERSION in ("3.6",)
+INTERPRETER_SHORTCUTS = VERSION in ("3.6", "3.7")
+
+# Interpreting patches triton.language for the whole process, so nothing may compile meanwhile.
+LANGUAGE_LOCK = threading.RLock()
+
+TensorHandle, InterpretedFunction = interpreter.TensorHandle, interpreter.InterpretedFunction
+builder, semantic = interpreter.interpreter_builder, interpreter.interpreter_semantic
+patch_language, to_interpreter_value = interpreter._patch_lang, interpreter._implicit_cvt
+numpy_dtype_of, unwrap_constexpr = interpreter._get_np_dtype, triton.language.core._unwrap_if_constexpr
+
+_binders: dict[int, tuple[JITFunction, Callable[..., Any]]] = {}
+_kernels: dict[tuple[Any, ...], Any] = {}
+
+
+def compile_launch(launch: Launch, capability: int, device: int | None = None) -> tuple[Any, tuple[Any, ...]]:
+    """Triton's CompiledKernel, and the value of each of the kernel's parameters. This needs no GPU and no torch.
+
+    A CompiledKernel loads itself on the current device when first started, so each `device` gets its own.
+    """
+    kernel = launch.kernel
+    if id(kernel) not in _binders:  # by id, since hashing a kernel reads triton.language
+        _binders[id(kernel)] = (
+            kernel,
+            create_function_from_signature(kernel.signature, kernel.params, _backend(capability)),
+        )
+    values, specialisation, options = _binders[id(kernel)][1](*launch.arguments, **launch.constants)
+    key = id(kernel), capability, device, launch.cluster, launch.extra_shared, *specialisation, *options.items()
+    if (compiled := _kernels.get(key)) is None:
+        compiled = _kernels[key] = _compile(launch, capability, values, specialisation, options)
+    return compiled, tuple(values.values())
+
+
+def starter(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, Sequence[Any]], None]:
+    """A function of a stream and the parameters' values, with addresses for pointers, that starts the kernel."""
+    if not RAN_ON_GPU:
+        public = compiled[grid]
+        return lambda stream, values: public(*values, stream=stream)
+    run = compiled.run  # this loads the module, which sets `function`
+    (x, y, z), function, metadata = grid, compiled.function, compiled.packed_metadata
+    return lambda stream, values: run(x, y, z, stream, function, metadata, None, None, None, *values)
+
+
+def _backend(capability: int) -> Any:
+    return make_backend(GPUTarget("cuda", capability, 32))
+
+
+def _compile(launch: Launch, capability: int, *bound: Any) -> Any:
+    kernel, backend = launch.kernel, _backend(capability)
+    constants = {
+        "debug": bool(kernel.debug or triton.knobs.runtime.debug),
+        "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
+    }
+    with LANGUAGE_LOCK:
+        options, *signature = kernel._pack_args(backend, constants | launch.constants, *bound)
+        source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *signature)
+        compiled = triton.compile(source, target=backend.target, options=vars(options))
+    if launch.extra_shared or launch.cluster > 1:
+        # Triton has no option for either. `launch_probe.py` checks that editing the metadata still has this effect.
+        shared = compiled.metadata.shared
+        shared += -shared % 1024 + launch.extra_shared
+        compiled.metadata = compiled.metadata._replace(shared=shared, num_ctas=launch.cluster)
+        compiled.packed_metadata = backend.pack_metadata(compiled.metadata)
+    return compiled
