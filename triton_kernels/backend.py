@@ -4,6 +4,7 @@ Checking and planning a call take longer than a small kernel does. Both depend o
 arguments, less the tensors' values and addresses. So a signature that has been seen goes straight to its plan.
 """
 
+import collections
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -19,28 +20,32 @@ from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.runtime.plan import OVERRIDES
 from lowbit.triton_kernels.runtime.torch_executor import TorchPlan
 
-MAX_PLANS = 4096  # a growing KV cache brings a new signature at every step
+# For each op. A growing KV cache brings a new signature at every step, and a large cache of those would keep Python's
+# garbage collector busy.
+MAX_PLANS = 256
 
+_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = frozenset({bool, int, float, str, torch.dtype})
-_plans: dict[tuple[Any, ...], tuple[TorchPlan, Any]] = {}
-on_clear(_plans.clear)
 
 
 class TritonBackend(TorchBackend):
     def eager(self, op: Op[...], implementation: Callable[..., Any]) -> Callable[..., Any]:
-        returns = op.returns
+        returns, plans = op.returns, collections.OrderedDict[tuple[Any, ...], tuple[TorchPlan, Any]]()
+        on_clear(plans.clear)
 
         def run(*values: Any) -> Any:
-            out, key, tensors, addresses = values[0], [run, OVERRIDES.get()], [], []  # type: ignore[var-annotated]
-            cacheable = _describe(values, key, tensors, addresses)
-            found = _plans.get(signature := tuple(key)) if cacheable else None
-            if found is None:
+            out, key, tensors, addresses = values[0], [OVERRIDES.get()], [], []  # type: ignore[var-annotated]
+            try:
+                signature = tuple(key) if _describe(values, key, tensors, addresses) else None
+            except RuntimeError:  # from a tensor without strided memory, which the checks will name
+                signature = None
+            if signature is None or (found := plans.get(signature)) is None:
                 found = self._plan(op, implementation, out, values[1:], tensors := [])
                 addresses = [tensor.data_ptr() for tensor in tensors]
-                if cacheable:
-                    if len(_plans) >= MAX_PLANS:
-                        _plans.clear()
-                    _plans[signature] = found
+                if signature is not None:
+                    plans[signature] = found
+                    if len(plans) > MAX_PLANS:
+                        plans.popitem(last=False)
             if out is not None or op.mutates:
                 self.check_writes(op, values[1:], out)
             plan, specs = found
@@ -59,7 +64,8 @@ class TritonBackend(TorchBackend):
         """The plan and the results' specs. Collects the tensors in the order that `_describe` does."""
         specs, device = self.check(op, arguments, out)
         plan = TorchPlan(device)
-        given, *inputs = map_arrays(lambda x: plan.add_input(x, tensors), [out, *plain_arguments(op, arguments)])
+        given = None if out is None else plan.add_input(out, tensors)
+        inputs = plain_arguments(op, arguments, lambda tensor: plan.add_input(tensor, tensors))
         planner(plan, given or map_arrays(plan.add_result, specs), *inputs)
         return plan, specs
 
@@ -70,10 +76,8 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], addr
         kind = type(value)
         if value is None:
             key.append(None)
-        elif kind is Tensor or kind is torch.nn.Parameter:
-            try:
-                address = value.data_ptr()
-            except RuntimeError:  # it is sparse, which the checks will say
+        elif kind in _TENSORS:
+            if not (address := value.data_ptr()) or value.is_neg():  # a lazily zero tensor has no address
                 return False
             tensors.append(value)
             addresses.append(address)
@@ -82,8 +86,15 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], addr
             key += kind, value
         elif kind is QuantizedTensor:
             key += value.format, value.shape, value.block_size, value.nested_block_size, *value.arrays
-            if not _describe(value.arrays.values(), key, tensors, addresses):
-                return False
+            for array in value.arrays.values():
+                if type(array) not in _TENSORS or not array.is_contiguous():
+                    return False
+                if not (address := array.data_ptr()) or array.is_neg():
+                    return False
+                tensors.append(array)
+                addresses.append(address)
+                key += array.nbytes, array.dtype, array.get_device(), address & 15
+            key.append(array.device)
         elif kind is tuple or kind is list:
             key += list, len(value)
             if not _describe(value, key, tensors, addresses):

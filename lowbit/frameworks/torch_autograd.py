@@ -1,6 +1,5 @@
-"""Connects a registered op to its gradient formula. An input that has none gets an error in the backward pass."""
+"""Connects an op to its gradient formula. An input that has none gets an error in the backward pass."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lowbit.frameworks.torch_gradients import GRADIENTS
-from lowbit.frameworks.torch_schema import Schema
 from lowbit.ops import Op, Spec
 from lowbit.ops.trees import map_arrays
+from lowbit.tensor import QuantizedTensor
 
 _CURES = {"attention": " To train a transformers model, call model.set_attn_implementation('eager')."}
 
@@ -28,37 +27,39 @@ def define_no_gradient(namespace: str) -> torch.library.Library:
     return library
 
 
-class Autograd:
-    def __init__(self, op: Op[...], schema: Schema, backend: Any, no_gradient: Callable[..., Tensor]) -> None:
-        self.op, self.schema, self.backend, self.no_gradient = op, schema, backend, no_gradient
+def with_gradient(op: Op[...], backend: Any, no_gradient: Callable[..., Tensor]) -> Callable[..., Any]:
+    """A function of `(compute, arguments)` that gives `compute()`, recorded for autograd as a call of `op`."""
 
-    def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        arguments, gradient = self.schema.unflatten(inputs), GRADIENTS.get(self.op)
-        ctx.is_tensor = [isinstance(value, Tensor) for value in inputs]
+    def forward(ctx: Any, compute: Callable[[], Any], arguments: Sequence[Any], *tensors: Tensor) -> Any:
+        results, gradient = compute(), GRADIENTS.get(op)
         ctx.specs = map_arrays(lambda tensor: Spec(tensor.shape, tensor.dtype), arguments)
-        tensors = self.op.arrays(arguments)
-        ctx.save_for_backward(*(x if gradient and name not in gradient.unread else None for name, x in tensors))
+        named = op.arrays(arguments)
+        ctx.save_for_backward(*(x if gradient and name not in gradient.unread else None for name, x in named))
+        return results
 
-    def backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        # For each of the dispatcher's arguments, whether each of its tensors needs a gradient.
-        needs = [
-            need if isinstance(need, list) else [need] * is_tensor
-            for need, is_tensor in zip(ctx.needs_input_grad, ctx.is_tensor)
-        ]
-        arrays = list(self.op.arrays(ctx.specs))
-        needed = {name: spec for (name, spec), need in zip(arrays, itertools.chain(*needs)) if need}
-        found = {}
-        if gradient := GRADIENTS.get(self.op):
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        arrays, found = op.arrays(ctx.specs), {}
+        needed = {name: spec for (name, spec), need in zip(arrays, ctx.needs_input_grad[2:]) if need}
+        if gradient := GRADIENTS.get(op):
             saved = iter(ctx.saved_tensors)
             arguments = map_arrays(lambda spec: spec if (tensor := next(saved)) is None else tensor, ctx.specs)
-            found = gradient.formula(self.backend, needed, grads if len(grads) > 1 else grads[0], *arguments)
+            found = gradient.formula(backend, needed, grads if len(grads) > 1 else grads[0], *arguments)
         for name, spec in needed.items():
             if name not in found:
-                message = f"{self.op.name}: the kernels have no gradient for {name}.{_CURES.get(self.op.name, '')}"
-                grad = grads[0] if isinstance(grads[0], Tensor) else grads[0][0]
-                found[name] = self.no_gradient(grad.detach(), spec.shape, message)
-        ordered = (found[name] if name in needed else None for name, _ in arrays)
-        return tuple(
-            [next(ordered) for _ in need] if isinstance(need, list) else next(ordered) if is_tensor else None
-            for need, is_tensor in zip(ctx.needs_input_grad, ctx.is_tensor)
-        )
+                message = f"{op.name}: the kernels have no gradient for {name}.{_CURES.get(op.name, '')}"
+                found[name] = no_gradient(grads[0].detach(), spec.shape, message)
+        return None, None, *(found[name] if name in needed else None for name, _ in arrays)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(op.name, (torch.autograd.Function,), methods)
+
+    def apply(compute: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+        if op.mutates:
+            raise NotImplementedError(f"{op.name}: an op that writes in place has no gradient. Use torch.no_grad().")
+        # Packed weights are constants. With scales tied to x, no layer made from a Parameter could be trained.
+        if op.returns is QuantizedTensor:
+            with torch.no_grad():
+                return compute()
+        return function.apply(compute, arguments, *(tensor for _, tensor in op.arrays(arguments)))
+
+    return apply

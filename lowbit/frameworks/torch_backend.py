@@ -1,4 +1,4 @@
-"""Turns implementations of ops into torch functions and registered ops. A plain eager call skips the dispatcher."""
+"""Turns implementations of ops into torch functions and registered ops. An eager call skips the dispatcher."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -11,27 +11,19 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_map_only
 
 from lowbit.arrays import dtype_name
 from lowbit.frameworks import torch_gradients
-from lowbit.frameworks.torch_autograd import Autograd, define_no_gradient
+from lowbit.frameworks.torch_autograd import define_no_gradient, with_gradient
 from lowbit.frameworks.torch_checks import check_writable, common_device, torch_dtype
 from lowbit.frameworks.torch_schema import Schema, flat_results
-from lowbit.ops.checks import is_integer
-from lowbit.ops.definition import ARRAY_OR_INT, DType, Op
+from lowbit.ops.definition import Array, ArrayOrInt, DType, Op
 from lowbit.ops.trees import map_arrays
 from lowbit.tensor import QuantizedTensor
 
 Function = Callable[..., Any]
 
-_CONVERSIONS: dict[Any, Function] = {
-    DType: dtype_name,
-    ARRAY_OR_INT: lambda value: int(value) if is_integer(value) else value,
-    int: int,
-    float: float,
-    bool: bool,
-}
+_CONVERSIONS: dict[Any, Function] = {DType: dtype_name, ArrayOrInt: int, int: int, float: float, bool: bool}
 
 
 class TorchBackend:
@@ -68,7 +60,7 @@ class TorchBackend:
 
     def check(self, op: Op[...], arguments: Sequence[Any], out: Tensor | None, *kinds: str) -> tuple[Any, torch.device]:
         """The results' specs and their device, which may also be of one of `kinds`."""
-        specs, tensors = op.check(arguments, out), list(op.arrays(arguments))
+        specs, tensors = op.check(arguments, out), op.arrays(arguments)
         if out is not None:
             tensors.append(("out", out))
         return specs, common_device(op.name, self.device_kinds + kinds, tensors)
@@ -77,7 +69,7 @@ class TorchBackend:
     def check_writes(op: Op[...], arguments: Sequence[Any], out: Tensor | None) -> None:
         if out is None and not op.mutates:
             return
-        tensors = list(op.arrays(arguments))
+        tensors = op.arrays(arguments)
         if out is not None:
             inputs = [(name, x) for name, x in tensors if not (name == op.in_place and _same_elements(x, out))]
             check_writable(op.name, "out", out, inputs)
@@ -87,20 +79,15 @@ class TorchBackend:
 
     def _define(self, op: Op[...], eager: Function) -> Function:
         name, schema = op.name, Schema(op)
-        registered = self._register_with_torch(op, schema, eager)
+        differentiable = with_gradient(op, self.functions, getattr(torch.ops, self.namespace).no_gradient)
+        registered = self._register_with_torch(op, schema, eager, differentiable)
         grad_enabled, dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
-        packs = op.returns is QuantizedTensor
 
         def dispatch(out: Tensor | None, arguments: Sequence[Any]) -> Any:
-            if op.mutates and grad_enabled() and any(x.requires_grad for _, x in op.arrays(arguments)):
-                raise NotImplementedError(f"{name}: an op that writes in place has no gradient. Use torch.no_grad().")
-            flat = schema.flatten(arguments)
-            if packs:
-                # Packed weights are constants. With scales tied to x, no layer made from a Parameter could be trained.
-                specs, arrays = op.check(arguments), registered(*tree_map_only(Tensor, Tensor.detach, flat))
-                results = replace(specs, arrays=dict(zip(specs.arrays, arrays)))
-            else:
-                results = registered(*flat)
+            results = registered(*schema.flatten(arguments))
+            if op.returns is QuantizedTensor:
+                specs = op.check(arguments)
+                results = replace(specs, arrays=dict(zip(specs.arrays, results)))
             if out is None:
                 return op.returned(results, arguments)
             # The registered op has no `out`, so that autograd and the compilers need no rules for it.
@@ -113,11 +100,14 @@ class TorchBackend:
                 return dispatch(out, arguments)
             if forward_ad._current_level >= 0:
                 map_arrays(functools.partial(_refuse_tangent, name), arguments)
-            if dispatch_modes() or _needs_dispatcher((out, *arguments), grad_enabled()):
+            needs_grad = grad_enabled() and _requires_grad((out, *arguments))
+            if dispatch_modes() or (needs_grad and out is not None):
                 self.check(op, arguments, out, "meta")  # before the dispatcher refuses an argument in its own words
                 if out is not None:
                     check_writable(name, "out", out, [])
                 return dispatch(out, arguments)
+            if needs_grad:
+                return differentiable(functools.partial(eager, None, *arguments), arguments)
             results = eager(out, *arguments)
             if out is not None:
                 increment_version(out)  # or autograd would not notice that a tensor it has saved was overwritten
@@ -130,7 +120,7 @@ class TorchBackend:
         setattr(self.functions, name, function)
         return function
 
-    def _register_with_torch(self, op: Op[...], schema: Schema, eager: Function) -> Function:
+    def _register_with_torch(self, op: Op[...], schema: Schema, eager: Function, differentiable: Function) -> Function:
         def run(*flat: Any) -> Any:
             arguments = schema.unflatten(flat)
             if op.mutates:
@@ -139,19 +129,25 @@ class TorchBackend:
 
         def fake(*flat: Any) -> Any:
             arguments = schema.unflatten(flat)
-            return flat_results(allocate(op.check(arguments), next(op.arrays(arguments))[1].device))
+            return flat_results(allocate(op.check(arguments), op.arrays(arguments)[0][1].device))
+
+        def below_autograd(*flat: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return registered(*flat)
+
+        def autograd(*flat: Any) -> Any:
+            if torch.is_grad_enabled() and _requires_grad(flat):
+                return differentiable(functools.partial(below_autograd, *flat), schema.unflatten(flat))
+            return below_autograd(*flat)
 
         if op.name in self._libraries:  # a notebook has run its cell again
             self._libraries.pop(op.name)._destroy()
         library = self._libraries[op.name] = torch.library.Library(self.namespace, "FRAGMENT")
         library.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, *torch_gradients.TAGS.get(op, ())))
         library.impl(op.name, run, "CompositeExplicitAutograd")
-        namespace = getattr(torch.ops, self.namespace)
-        registered = getattr(namespace, op.name).default
+        library.impl(op.name, autograd, "Autograd")
+        registered = getattr(getattr(torch.ops, self.namespace), op.name).default
         torch.library.register_fake(registered, fake, lib=library)
-        if not op.mutates:
-            autograd = Autograd(op, schema, self.functions, namespace.no_gradient)
-            torch.library.register_autograd(registered, autograd.backward, setup_context=autograd.save, lib=library)
         return registered
 
 
@@ -159,26 +155,39 @@ def allocate(specs: Any, device: torch.device) -> Any:
     return map_arrays(lambda spec: torch.empty(spec.shape, dtype=torch_dtype(spec.dtype), device=device), specs)
 
 
-def plain_arguments(op: Op[...], arguments: Sequence[Any]) -> list[Any]:
-    """With Python's own numbers in place of NumPy's, and names in place of dtypes."""
-    return [
-        _CONVERSIONS[kind](value) if kind in _CONVERSIONS and (value is not None or not optional) else value
-        for (_, kind, optional), value in zip(op.parameters, arguments)
-    ]
+def plain_arguments(op: Op[...], arguments: Sequence[Any], convert: Function = lambda tensor: tensor) -> list[Any]:
+    """With Python's own numbers in place of NumPy's, names in place of dtypes, and each tensor converted."""
+    plain = []
+    for (_, kind, optional), value in zip(op.parameters, arguments):
+        if value is None and optional:
+            pass
+        elif kind is Array or (kind is ArrayOrInt and isinstance(value, Tensor)):
+            value = convert(_resolved(value))
+        elif kind in _CONVERSIONS:
+            value = _CONVERSIONS[kind](value)
+        else:
+            value = map_arrays(lambda tensor: convert(_resolved(tensor)), value)
+        plain.append(value)
+    return plain
 
 
-def _needs_dispatcher(values: Iterable[Any], grad_enabled: bool) -> bool:
-    """Whether a tensor needs a gradient, or is lazily negated or zero, so that its memory does not hold its values."""
+def _resolved(tensor: Tensor) -> Tensor:
+    """torch negates and zeroes some tensors lazily, so that their memory does not hold their values."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def _requires_grad(values: Iterable[Any]) -> bool:
     for value in values:
         if value is None:
             continue
-        if isinstance(value, Tensor):
-            if (grad_enabled and value.requires_grad) or value.is_neg() or value._is_zerotensor():
-                return True
-        elif type(value) is QuantizedTensor:
-            if _needs_dispatcher(value.arrays.values(), grad_enabled):
-                return True
-        elif isinstance(value, (tuple, list)) and _needs_dispatcher(value, grad_enabled):
+        kind = type(value)
+        if kind is QuantizedTensor:
+            for array in value.arrays.values():
+                if getattr(array, "requires_grad", False):
+                    return True
+        elif _requires_grad(value) if kind is tuple or kind is list else getattr(value, "requires_grad", False):
             return True
     return False
 

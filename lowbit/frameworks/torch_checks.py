@@ -43,6 +43,8 @@ def common_device(op: str, kinds: Sequence[str], tensors: NamedTensors) -> torch
 
 def check_writable(op: str, name: str, target: torch.Tensor, others: NamedTensors) -> None:
     """Refuses a target whose elements share memory with each other, or with one of `others`."""
+    if target.is_neg() or target._is_zerotensor():
+        raise ValueError(f"{op}: {name} is a lazily negated or zero tensor, which cannot be written. Use a plain one.")
     if not target.is_contiguous() and target.numel() and _overlaps_itself(tuple(target.shape), target.stride()):
         kind = "is broadcast" if 0 in target.stride() else "repeats memory"
         raise ValueError(f"{op}: {name} {kind} (strides {list(target.stride())}), so its elements overlap.")

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lowbit.frameworks.torch_checks import torch_dtype
-from lowbit.ops.definition import ARRAY_OR_INT, Array, DType, Op, Spec
+from lowbit.ops.definition import Array, ArrayOrInt, DType, Op, Spec
 from lowbit.tensor import QuantizedTensor
 
 _SCALARS = {DType: "ScalarType", int: "int", float: "float", bool: "bool", str: "str"}
@@ -29,7 +29,7 @@ class Schema:
             if kind in (QuantizedTensor, Sequence):
                 self._kinds.append("tree")
                 declared += f"{tensor}[] {name}", f"str {name}_structure", f"SymInt[] {name}_sizes"
-            elif kind == ARRAY_OR_INT:
+            elif kind is ArrayOrInt:
                 self._kinds.append("tensor or int")
                 declared += f"Tensor? {name}", f"SymInt? {name}_number"
             else:

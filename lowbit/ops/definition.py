@@ -5,7 +5,7 @@ import importlib
 import inspect
 import operator
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, overload
@@ -50,8 +50,11 @@ class Parameter(NamedTuple):
     optional: bool
 
 
-ARRAY_OR_INT: Any = Array | int
-KINDS = (Array, ARRAY_OR_INT, QuantizedTensor, DType, int, float, bool, str)
+class ArrayOrInt:
+    """The kind of a parameter annotated `Array | int`."""
+
+
+KINDS = (Array, ArrayOrInt, QuantizedTensor, DType, int, float, bool, str)
 
 
 class Op(Generic[P]):
@@ -119,11 +122,17 @@ class Op(Generic[P]):
                 raise ValueError(f"{self.name}: out is {describe(out)}, but the result has shape {list(specs.shape)}.")
         return specs
 
-    def arrays(self, arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    def arrays(self, arguments: Sequence[Any]) -> list[tuple[str, Any]]:
         """Each array in checked arguments, with its name for messages."""
+        found = []
         for (name, kind, _), value in zip(self.parameters, arguments):
-            if kind in (Array, QuantizedTensor, Sequence) or (kind == ARRAY_OR_INT and not is_integer(value)):
-                yield from named_arrays(name, value)
+            if value is None:
+                continue
+            if kind is Array or (kind is ArrayOrInt and not is_integer(value)):
+                found.append((name, value))
+            elif kind is QuantizedTensor or kind is Sequence:
+                found += named_arrays(name, value)
+        return found
 
     def returned(self, results: Any, arguments: Sequence[Any]) -> Any:
         """What a call returns: its results, and then the arguments that it mutates."""
@@ -181,7 +190,7 @@ def op(definition: Any = None, /, *, mutates: Sequence[str] = (), in_place: str 
 def _parameter(op: str, parameter: inspect.Parameter, hint: Any) -> Parameter:
     members = typing.get_args(hint) if typing.get_origin(hint) in (UnionType, typing.Union) else (hint,)
     kind = functools.reduce(operator.or_, [member for member in members if member is not NoneType] or [None])
-    inner = kind
+    kind = inner = ArrayOrInt if kind == Array | int else kind
     while typing.get_origin(inner) is Sequence:
         (inner,) = typing.get_args(inner)
     if inner is not kind and inner in (Array, QuantizedTensor):

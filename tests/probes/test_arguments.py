@@ -90,15 +90,17 @@ def test_exactly_the_layouts_that_repeat_an_address_are_refused(axes):
         assert len(view.unique()) == view.numel()
 
 
-def test_lazy_tensors_are_read_and_written_by_their_values(kernels):
+def test_lazy_tensors_are_read_by_their_values_and_never_written(kernels):
     def lazily_negated(values):
         values = torch.tensor(values, device=kernels.device)
         return torch.complex(values, -values).conj().imag
 
     route, logits = kernels.module.softmax_topk_dense, lazily_negated([1.0, 2, 3])
     assert logits.is_neg()
+    route(torch.ones(6, device=kernels.device)[1::2], 1)  # the same layout, for any cache
     assert route(logits, 1).tolist() == [0, 0, 1]
-    assert route(logits.clone(), 1, out=lazily_negated([9.0, 9, 9])).tolist() == [0, 0, 1]
+    with pytest.raises(ValueError, match="out is a lazily negated"):
+        route(logits.clone(), 1, out=logits)
     assert route(torch._efficientzerotensor(2, device=kernels.device), 2).tolist() == [0.5, 0.5]
     w = kernels.module.quantize(torch.ones(1, 64, device=kernels.device), "nf4")
     w.arrays["absmax"] = lazily_negated([2.0])

@@ -118,11 +118,11 @@ def test_out_is_checked_on_a_cached_plan_too(function, device):
         function(a, b, 2.0, out=b[:4])
 
 
-def test_the_cache_is_bounded(function, device, monkeypatch):
+def test_the_oldest_plan_leaves_a_full_cache(function, device, monkeypatch):
     monkeypatch.setattr(backend, "MAX_PLANS", 2)
-    for gain in range(5):
+    for gain in (1, 2, 3, 3, 2, 1):
         check(function, *torch.randn(2, 8, device=device), gain)
-    assert len(backend._plans) <= 2
+    assert function.planned == 4
 
 
 def test_threads_share_plans_and_leave_torch_as_it_was(function, device):

@@ -98,6 +98,6 @@ def map_pointers(convert: Callable[[Any], Any], value: Any) -> Any:
     """Kernel arguments with each tensor or Buffer converted, also within tuples and tensor descriptors."""
     if isinstance(value, tuple):
         return getattr(type(value), "_make", tuple)(map_pointers(convert, item) for item in value)
-    if hasattr(value, "block_shape"):
+    if hasattr(value, "from_tensor"):
         return replace(value, base=convert(value.base))
     return convert(value) if hasattr(value, "data_ptr") else value

@@ -27,6 +27,7 @@ Step = Callable[[list[int], int, list[Tensor]], Any]
 Bind = Callable[[list[int]], Any]
 
 COMPILED: ContextVar[list[Any]] = ContextVar("compiled")  # where `compile_only` collects kernels
+_SCALARS = frozenset({int, float, bool, type(None)})
 _probed: set[torch.device] = set()
 _torch_dtype = functools.cache(torch_dtype)
 
@@ -114,28 +115,41 @@ class TorchPlan(Plan):
         if (launch.extra_shared or launch.cluster > 1) and not triton_private.RAN_ON_GPU:
             _check_launch_options(self.device)
         compiled, values = triton_private.compile_launch(launch, self.gpu.capability, self._cuda)
-        start, bind = triton_private.starter(compiled, launch.grid), _binder(values) or (lambda _: values)
-        return lambda addresses, stream, _: start(stream, bind(addresses))
+        return triton_private.starter(compiled, launch.grid, _binder(values) or (lambda _: values))
 
     def _tensor_for(self, buffer: Buffer) -> Tensor:
         return torch.empty(buffer.shape, dtype=_torch_dtype(buffer.dtype), device=self.device)
 
 
-def _binder(value: Any) -> Bind | None:
-    """A function that gives `value` with addresses in place of Buffers, or None if it holds no Buffer."""
-    if type(value) is Buffer:
-        return (lambda addresses: value.at(addresses).data_ptr()) if value.offset else operator.itemgetter(value.index)
-    if not isinstance(value, tuple):
-        return functools.partial(_bind_descriptor, value) if hasattr(value, "block_shape") else None
-    binders = [(i, bind) for i, item in enumerate(value) if type(item) is not int and (bind := _binder(item))]
+def _binder(values: tuple[Any, ...]) -> Bind | None:
+    """A function that gives `values` with addresses in place of Buffers, or None if they hold no Buffer."""
+    binders: list[tuple[int, Bind]] = []
+    for i, value in enumerate(values):
+        kind = type(value)
+        if kind in _SCALARS:
+            continue
+        if kind is Buffer:
+            binders.append(
+                (i, functools.partial(_address, value) if value.offset else operator.itemgetter(value.index))
+            )
+        elif isinstance(value, tuple) and (nested := _binder(value)):
+            binders.append((i, nested))
+        elif hasattr(kind, "from_tensor"):
+            binders.append((i, functools.partial(_bind_descriptor, value)))
+    if not binders:
+        return None
 
-    def bind_items(addresses: list[int]) -> tuple[Any, ...]:
-        items = list(value)
-        for i, bind in binders:
-            items[i] = bind(addresses)
-        return tuple(items)
+    def bind(addresses: list[int]) -> tuple[Any, ...]:
+        bound = list(values)
+        for i, bind_one in binders:
+            bound[i] = bind_one(addresses)
+        return tuple(bound)
 
-    return bind_items if binders else None
+    return bind
+
+
+def _address(buffer: Buffer, addresses: list[int]) -> int:
+    return buffer.at(addresses).data_ptr()
 
 
 def _bind_descriptor(descriptor: Any, addresses: list[int]) -> Any:
@@ -177,7 +191,7 @@ def _check_launch_options(device: torch.device) -> None:
     (launch,) = plan.steps
     compiled, values = triton_private.compile_launch(launch, plan.gpu.capability, device.index)
     stream = torch.cuda.current_stream(device).cuda_stream
-    triton_private.starter(compiled, launch.grid)(stream, (report.data_ptr(), *values[1:]))
+    triton_private.starter(compiled, launch.grid, lambda address: (address, *values[1:]))(report.data_ptr(), stream)
     if report.tolist() != expected:
         raise RuntimeError(
             f"Triton {triton_private.VERSION} does not launch clusters or extra shared memory as lowbit asks: the "

@@ -48,14 +48,16 @@ def compile_launch(launch: Launch, capability: int, device: int | None = None) -
     return compiled, tuple(values.values())
 
 
-def starter(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, Sequence[Any]], None]:
-    """A function of a stream and the parameters' values, with addresses for pointers, that starts the kernel."""
-    if not RAN_ON_GPU:
+def starter(compiled: Any, grid: tuple[int, ...], bind: Callable[[Any], Sequence[Any]]) -> Callable[..., None]:
+    """A function `(addresses, stream, ...)` that starts the kernel on the parameter values `bind(addresses)`."""
+    launcher = compiled.run  # this loads the module, which sets `function`
+    if not RAN_ON_GPU or launcher.global_scratch_size or launcher.profile_scratch_size:
         public = compiled[grid]
-        return lambda stream, values: public(*values, stream=stream)
-    run = compiled.run  # this loads the module, which sets `function`
-    (x, y, z), function, metadata = grid, compiled.function, compiled.packed_metadata
-    return lambda stream, values: run(x, y, z, stream, function, metadata, None, None, None, *values)
+        return lambda addresses, stream, *_: public(*bind(addresses), stream=stream)
+    # Straight to the launcher's C function, without scratch memory or hooks.
+    start, flags = launcher.launch, (launcher.launch_cooperative_grid, launcher.launch_pdl)
+    fixed = compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
+    return lambda addresses, stream, *_: start(*grid, stream, *fixed, *bind(addresses))
 
 
 def _backend(capability: int) -> Any:
