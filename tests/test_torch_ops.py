@@ -18,7 +18,7 @@ from lowbit.frameworks import torch_gradients
 from lowbit.nn.backends import kernels_for
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-kernels = kernels_for(torch.empty(0, device=DEVICE), None)
+kernels = kernels_for(torch.empty(0, device=DEVICE), "triton" if DEVICE == "cuda" else "metal")
 
 
 @pytest.fixture(autouse=True)

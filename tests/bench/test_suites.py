@@ -79,7 +79,7 @@ def test_compiling_ahead_fills_the_disk_cache(monkeypatch, tmp_path):
     monkeypatch.setattr(compile_ahead, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     batches = Job("dequantize", Options(["q4_0"])).first_calls()
     compile_ahead.compile_ahead(H100, pickle.loads(pickle.dumps(batches)))
-    assert [path.name for path in tmp_path.glob("*/*.cubin")] == ["_dequantize.cubin"]
+    assert [path.name for path in tmp_path.glob("*/*.cubin")] == ["dequantize_weights.cubin"]
 
 
 def test_a_mac_imports_no_suite_that_needs_triton(monkeypatch):
