@@ -1,6 +1,6 @@
 """Low-bit LLM kernels. The backends are `lowbit.ref`, `lowbit.triton_kernels` and `lowbit.metal_kernels`."""
 
-from lowbit.formats import FORMATS
+from lowbit.formats import FORMATS, register_format
 from lowbit.io import load_bitsandbytes, load_gguf, save_gguf
 from lowbit.ops import Array, DType, Spec, op
 from lowbit.rope import rope_frequencies
@@ -15,6 +15,7 @@ __all__ = [
     "load_bitsandbytes",
     "load_gguf",
     "op",
+    "register_format",
     "rope_frequencies",
     "save_gguf",
 ]

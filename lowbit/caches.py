@@ -1,4 +1,4 @@
-"""Backends cache what they derive from a format's name or from tuning tables. This is how they forget it."""
+"""Backends cache what they derive from tuning tables. This is how they forget it."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,6 @@ def on_clear(clear: Callable[[], None]) -> None:
 
 
 def clear_caches() -> None:
-    """Call this when a name in `lowbit.FORMATS` changes its meaning."""
+    """Call this after changing a tile."""
     for clear in _clearers:
         clear()

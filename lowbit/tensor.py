@@ -9,23 +9,26 @@ from typing import Any
 import numpy as np
 
 from lowbit.arrays import AnyArray, cdiv, describe, dtype_name, is_array, is_torch, to_torch
-from lowbit.formats import BLOCK_FORMATS, TABLE_BLOCK_SIZES, BlockFormat, TableFormat, find_format
+from lowbit.formats import FORMATS, BlockFormat, find_format
+from lowbit.formats.declaration import ABSMAX_BLOCK_SIZES, tiles_of
+from lowbit.formats.nodes import Extent
 
-ARRAY_NAMES = ("data", "absmax", "code", "nested_absmax", "nested_code", "offset")
+Layout = dict[str, tuple[tuple[int, ...], str]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
     """A format, a logical shape, and the packed arrays exactly as a file holds them.
 
-    Make one with `from_ggml`, `from_codes`, `from_bitsandbytes`, a loader or `quantize`: they check that the parts fit.
+    Make one with a `from_` method, a loader or `quantize`: they check that the parts fit.
 
     Attributes:
         format: A name from `lowbit.FORMATS`.
         shape: The shape of the decoded tensor, row-major.
-        arrays: For a GGML format, `data`: uint8 `[*shape[:-1], bytes per row]`. For a bitsandbytes format, the flat
-            arrays `data`, `absmax` and `code`, and with nested scales `nested_absmax`, `nested_code` and `offset`.
-        block_size: Weights per block.
+        arrays: `data`, the blocks as uint8 `[*shape[:-1], bytes per row]`, and the format's side arrays. In a
+            bitsandbytes format they are all flat: `data`, `absmax` and `code`, and with nested scales `nested_absmax`,
+            `nested_code` and `offset`.
+        block_size: Weights per block, or per `absmax`.
         nested_block_size: Scales per second-level block, or None when the scales are not nested.
     """
 
@@ -36,19 +39,23 @@ class QuantizedTensor:
     nested_block_size: int | None = None
 
     @classmethod
+    def from_arrays(
+        cls,
+        arrays: Mapping[str, AnyArray],
+        format: str,
+        shape: Iterable[int],
+        block_size: int | None = None,
+        nested_block_size: int | None = None,
+    ) -> "QuantizedTensor":
+        """Wrap the arrays of any format, by their names. Each may have any shape that holds the right elements."""
+        return cls._checked("from_arrays", arrays, format, shape, block_size, nested_block_size)
+
+    @classmethod
     def from_ggml(cls, data: AnyArray, format: str, shape: Iterable[int]) -> "QuantizedTensor":
         """Wrap GGML block bytes: a uint8 array of any shape that holds the rows one after another."""
-        blocks, shape = find_format(format, "from_ggml"), _shape("from_ggml", shape)
-        if not isinstance(blocks, BlockFormat):
-            raise ValueError(f"from_ggml: format is {format!r}, but must be one of {', '.join(BLOCK_FORMATS)}.")
-        if not shape or shape[-1] % blocks.block_size:
-            raise ValueError(
-                f"from_ggml: shape is {list(shape)}, but a {blocks.name} row must be a whole number of "
-                f"{blocks.block_size}-weight blocks."
-            )
-        packed_shape = (*shape[:-1], shape[-1] // blocks.block_size * blocks.block_bytes)
-        data = _part(f"from_ggml ({blocks.name}, shape {list(shape)})", "data", data, "uint8", packed_shape)
-        return cls(blocks.name, shape, {"data": data}, blocks.block_size)
+        if find_format(format, "from_ggml").flat:
+            raise ValueError(f"from_ggml: format is {format!r}, but must be a GGML one. Use from_codes.")
+        return cls._checked("from_ggml", {"data": data}, format, shape)
 
     @classmethod
     def from_codes(
@@ -69,26 +76,17 @@ class QuantizedTensor:
 
         With `nested_absmax`, `absmax` is uint8 and a scale is `nested_code[absmax] * nested_absmax + offset`.
         """
-        table, shape = find_format(format, "from_codes"), _shape("from_codes", shape)
-        if not isinstance(table, TableFormat):
+        found = find_format(format, "from_codes")
+        if not found.flat:
             raise ValueError(f"from_codes: format is {format!r}, but must be nf4, fp4 or int8. Use from_ggml.")
-        context = f"from_codes ({table.name}, shape {list(shape)})"
         if code is None:
-            code = to_torch(table.code.copy()).to(data.device) if is_torch(data) else table.code
-        count = math.prod(shape)
-        blocks = _block_count(context, "block_size", block_size, count)
-        nested = any(part is not None for part in (nested_absmax, nested_code, nested_block_size, offset))
-        arrays = {
-            "data": _part(context, "data", data, "uint8", (cdiv(count * table.bits, 8),)),
-            "absmax": _part(context, "absmax", absmax, "uint8" if nested else "float32", (blocks,)),
-            "code": _part(context, "code", code, "float32", (2**table.bits,)),
-        }
-        if nested:
-            groups = _block_count(context, "nested_block_size", nested_block_size, blocks)
-            arrays["nested_absmax"] = _part(context, "nested_absmax", nested_absmax, "float32", (groups,))
-            arrays["nested_code"] = _part(context, "nested_code", nested_code, "float32", (256,))
-            arrays["offset"] = _part(context, "offset", offset, "float32", (1,))
-        return cls(table.name, shape, arrays, int(block_size), nested_block_size and int(nested_block_size))
+            code = to_torch(found.code.copy()).to(data.device) if is_torch(data) else found.code
+        arrays = {"data": data, "absmax": absmax, "code": code}
+        nested = {"nested_absmax": nested_absmax, "nested_code": nested_code, "offset": offset}
+        if nested_block_size is not None or any(part is not None for part in nested.values()):
+            _check_block_size("from_codes", "nested_block_size", nested_block_size)
+            arrays |= nested
+        return cls._checked("from_codes", arrays, format, shape, block_size, nested_block_size)
 
     @classmethod
     def from_bitsandbytes(cls, packed: AnyArray, quant_state: Any) -> "QuantizedTensor":
@@ -120,6 +118,40 @@ class QuantizedTensor:
             **nested,
         )
 
+    @classmethod
+    def _checked(
+        cls,
+        caller: str,
+        arrays: Mapping[str, AnyArray],
+        name: str,
+        shape: Iterable[int],
+        block_size: int | None = None,
+        nested_block_size: int | None = None,
+    ) -> "QuantizedTensor":
+        format, shape = find_format(name, caller), _shape(caller, shape)
+        context = f"{caller} ({format.name}, shape {list(shape)})"
+        if format.flat:
+            block_size = _check_block_size(context, "block_size", block_size)
+            if nested_block_size is not None:
+                nested_block_size = _check_block_size(context, "nested_block_size", nested_block_size)
+        elif block_size not in (None, format.block_size) or nested_block_size is not None:
+            raise ValueError(f"{context}: its blocks have {format.block_size} weights, and its scales are not nested.")
+        elif not shape or shape[-1] % format.block_size:
+            raise ValueError(
+                f"{caller}: shape is {list(shape)}, but a {format.name} row must be a whole number of "
+                f"{format.block_size}-weight blocks."
+            )
+        block_size = block_size or format.block_size
+        layout = array_layout(format, shape, block_size, nested_block_size)
+        if arrays.keys() != layout.keys():
+            raise ValueError(f"{context}: the arrays are {', '.join(arrays)}, but must be {', '.join(layout)}.")
+        arrays = {name: _part(context, name, arrays[name], dtype, size) for name, (size, dtype) in layout.items()}
+        return cls(format.name, shape, arrays, block_size, nested_block_size)
+
+    @property
+    def declaration(self) -> BlockFormat:
+        return FORMATS.get(self.format) or find_format(self.format, "QuantizedTensor")
+
     @property
     def nbytes(self) -> int:
         """The packed size."""
@@ -135,10 +167,31 @@ class QuantizedTensor:
 
         if isinstance(device, torch.dtype):
             raise TypeError(f"to: device is {device}, but must be a device. Use dequantize for values in a dtype.")
-        return self.map(lambda array: to_torch(array).to(torch.device(device)))
+        return self.map(lambda array: to_torch(array, torch.device(device)))
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format}, shape {list(self.shape)})"
+
+
+def array_layout(
+    format: BlockFormat, shape: tuple[int, ...], block_size: int, nested_block_size: int | None = None
+) -> Layout:
+    """The shape and dtype of each array of a tensor, in the order of its `arrays`."""
+    if not format.flat:
+        blocks = (*shape[:-1], shape[-1] // format.block_size * format.block_bytes)
+        sides = {side.name: (tiles_of(shape, Extent(*side.per)), side.dtype) for side in format.side_arrays.values()}
+        return {"data": (blocks, "uint8"), **sides}
+    count = math.prod(shape)
+    scales = cdiv(count, block_size)
+    layout: Layout = {
+        "data": ((cdiv(count * format.values.width, 8),), "uint8"),
+        "absmax": ((scales,), "uint8" if nested_block_size else "float32"),
+        "code": ((2**format.values.width,), "float32"),
+    }
+    if nested_block_size:
+        layout["nested_absmax"] = (cdiv(scales, nested_block_size),), "float32"
+        layout |= {"nested_code": ((256,), "float32"), "offset": ((1,), "float32")}
+    return layout
 
 
 def _shape(context: str, shape: Iterable[int]) -> tuple[int, ...]:
@@ -151,10 +204,10 @@ def _shape(context: str, shape: Iterable[int]) -> tuple[int, ...]:
     return sizes
 
 
-def _block_count(context: str, name: str, block_size: int | None, count: int) -> int:
-    if not isinstance(block_size, int | np.integer) or block_size not in TABLE_BLOCK_SIZES:
+def _check_block_size(context: str, name: str, block_size: int | None) -> int:
+    if not isinstance(block_size, int | np.integer) or block_size not in ABSMAX_BLOCK_SIZES:
         raise ValueError(f"{context}: {name} is {block_size!r}, but must be a power of two from 32 to 4096.")
-    return cdiv(count, int(block_size))
+    return int(block_size)
 
 
 def _part(context: str, name: str, array: AnyArray, dtype: str, shape: tuple[int, ...]) -> AnyArray:

@@ -8,17 +8,16 @@ from pathlib import Path
 import typer
 
 from lowbit.metal_kernels.launch import Shader
-from lowbit.metal_kernels.sources import instantiation, shader_source
+from lowbit.metal_kernels.sources import with_instances
 
 
 def export(folder: Path) -> None:
     """Write self-contained .metal files into FOLDER."""
-    sources = {shader.file: shader_source(shader.file) for shader in Shader.every}
-    for shader in Shader.every:
-        sources[shader.file] += "".join(instantiation(shader.function, types) for types in shader.instances())
     folder.mkdir(parents=True, exist_ok=True)
-    for file, source in sources.items():
-        (folder / file).write_text(source)
+    for file in {shader.file for shader in Shader.every}:
+        shaders = (shader for shader in Shader.every if shader.file == file)
+        instances = ((shader.function, types) for shader in shaders for types in shader.instances())
+        (folder / file).write_text(with_instances(file, instances))
 
 
 if __name__ == "__main__":

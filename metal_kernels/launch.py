@@ -10,7 +10,7 @@ import torch
 
 from lowbit.metal_kernels import emulator
 from lowbit.metal_kernels.emulator.limits import MAX_GRID_SIZE
-from lowbit.metal_kernels.sources import host_name, instantiation, shader_constant, shader_source
+from lowbit.metal_kernels.sources import host_name, shader_constant, with_instances
 
 LANES = shader_constant("common.h", "LANES")
 FLOATS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
@@ -83,8 +83,8 @@ def _kernel(shader: Shader, arguments: tuple[str, ...], device_type: str) -> Any
 def _library(shader: Shader, leading: tuple[str, ...], device_type: str) -> Any:
     """The instantiations that differ only in the last argument, a float type. Three cost little more than one."""
     compile_shader = torch.mps.compile_shader if device_type == "mps" else emulator.compile_shader
-    instances = (instantiation(shader.function, types) for types in shader.instances() if types[:-1] == leading)
-    return compile_shader(shader_source(shader.file) + "".join(instances))
+    instances = ((shader.function, types) for types in shader.instances() if types[:-1] == leading)
+    return compile_shader(with_instances(shader.file, instances))
 
 
 def _bindable(buffer: Any, device: torch.device) -> Any:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from lowbit import ops
-from lowbit.code_tables import DYNAMIC_MAP
-from lowbit.formats import FORMATS, BlockFormat
+from lowbit.formats.codebooks import DYNAMIC_MAP
 from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, simd_group_each, thread_each
-from lowbit.ops.quantize import has_quantize_kernel
+from lowbit.ops.quantize import require_quantize_kernel
 from lowbit.tensor import QuantizedTensor
 
-_QUANTIZE_BLOCKS = Shader("quantize.metal", "quantize_blocks", {"q4_0": "q4_0", "q8_0": "q8_0"}, FLOATS)
+_BLOCKS = {"peak_to_lowest_code": "Nibbles", "peak_to_highest_code": "SignedBytes"}  # by rule
+_QUANTIZE_BLOCKS = Shader("quantize.metal", "quantize_blocks", _BLOCKS, FLOATS)
 _QUANTIZE_TABLE = Shader("quantize.metal", "quantize_table", {4: "4", 8: "8"}, FLOATS)
 _SORT_TABLE = Shader("quantize.metal", "sort_table")
 _MEAN_OF_FINITE = Shader("quantize.metal", "mean_of_finite")
@@ -21,10 +21,10 @@ _MEAN_OF_FINITE = Shader("quantize.metal", "mean_of_finite")
 def quantize(
     w: QuantizedTensor, x: torch.Tensor, format: str, block_size: int | None, nested: bool, code: Any, importance: Any
 ) -> None:
-    has_quantize_kernel(w.format)
-    found, arrays = FORMATS[w.format], w.arrays
-    if isinstance(found, BlockFormat):
-        _QUANTIZE_BLOCKS[w.format, x.dtype](x.contiguous(), arrays["data"], **thread_each(x.numel() // w.block_size))
+    require_quantize_kernel(w.declaration)
+    found, arrays = w.declaration, w.arrays
+    if found.rule in _BLOCKS:
+        _QUANTIZE_BLOCKS[found.rule, x.dtype](x.contiguous(), arrays["data"], **thread_each(x.numel() // w.block_size))
         return
     arrays["code"].copy_(torch.tensor(found.code) if code is None else code)
     scales = torch.empty_like(arrays["absmax"], dtype=torch.float32) if nested else arrays["absmax"]

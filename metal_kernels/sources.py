@@ -2,9 +2,11 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 SHADERS = Path(__file__).with_name("shaders")
+DEFINITIONS: dict[str, str] = {}  # the source of each template argument that Python writes
 
 
 @functools.cache
@@ -39,7 +41,15 @@ def host_name(function: str, arguments: tuple[str, ...]) -> str:
     return "_".join(re.findall(r"\w+", " ".join([function, *arguments])))
 
 
-def instantiation(function: str, arguments: tuple[str, ...]) -> str:
+def with_instances(file: str, instances: Iterable[tuple[str, tuple[str, ...]]]) -> str:
+    """A shader file, followed by the given functions with their template arguments."""
+    instances = list(instances)
+    used = dict.fromkeys(argument for _, arguments in instances for argument in arguments)
+    definitions = "".join(DEFINITIONS.get(argument, "") for argument in used)
+    return shader_source(file) + definitions + "".join(_instantiation(*instance) for instance in instances)
+
+
+def _instantiation(function: str, arguments: tuple[str, ...]) -> str:
     """The line that makes a kernel of a template. A plain kernel needs none."""
     if not arguments:
         return ""

@@ -5,7 +5,7 @@ from lowbit.ref.attention import attention, attention_partial
 from lowbit.ref.dequantize import dequantize
 from lowbit.ref.expert_linear import expert_linear
 from lowbit.ref.fake_quantize import fake_quantize
-from lowbit.ref.ggml_blocks import Unpacked
+from lowbit.ref.formats.parts import Unpacked
 from lowbit.ref.linear import linear
 from lowbit.ref.merge_attention import merge_attention
 from lowbit.ref.packing import pack, unpack

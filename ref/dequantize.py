@@ -4,10 +4,10 @@ import functools
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from lowbit import ops
-from lowbit.formats import BLOCK_FORMATS
 from lowbit.ref.formats import decode
 from lowbit.ref.indices import narrow, take_or_zero
 from lowbit.tensor import QuantizedTensor
@@ -17,11 +17,10 @@ def formula(w: QuantizedTensor, rows: Array | None = None) -> Array:
     """Decoding is defined in float32, so this has no other dtype."""
     if rows is None:
         return decode(w)
-    if w.format in BLOCK_FORMATS:
-        # Rows are whole blocks, and a block of zero bytes decodes to zeros.
-        data = take_or_zero(w.arrays["data"], rows)
-        return decode(replace(w, shape=(*rows.shape, w.shape[1]), arrays={"data": data}))
-    return take_or_zero(decode(w), rows)
+    if not w.declaration.separable_rows:
+        return take_or_zero(decode(w), rows)
+    taken = replace(w.map(lambda array: take_or_zero(array, rows)), shape=(*rows.shape, w.shape[1]))
+    return jnp.where(((rows >= 0) & (rows < w.shape[0]))[..., None], decode(taken), 0)
 
 
 @ops.dequantize.implement("ref")

@@ -1,4 +1,4 @@
-"""Between a packed tensor and its integers and scales, so that your own rounding method can write real formats."""
+"""Between a packed tensor and its codes and scales, so that your own rounding method can write real formats."""
 
 import functools
 import math
@@ -9,104 +9,99 @@ import numpy as np
 from jax import Array
 
 from lowbit.arrays import FLOATS, cdiv, describe, dtype_name, is_array
-from lowbit.formats import BLOCK_FORMATS, BlockFormat, TableFormat
+from lowbit.formats import BlockFormat, Int, Table, find_format
+from lowbit.formats.declaration import FACTORS, tiles_of
+from lowbit.formats.nodes import Number, Stored
+from lowbit.ops import Spec
 from lowbit.ops.checks import INTEGERS, check_weights
 from lowbit.ops.quantize import format_options
-from lowbit.ref.formats import block_parts, table_codes, table_scales
+from lowbit.ref.formats.parts import FIELDS, Unpacked, read_parts, write_arrays
 from lowbit.ref.from_torch import accepts_torch
-from lowbit.ref.ggml_blocks import PACKINGS, Unpacked, read_blocks, write_blocks
-from lowbit.ref.quantize_tables import write_tables
+from lowbit.ref.quantizers.absmax import write_absmax
 from lowbit.tensor import QuantizedTensor
+
+_read_parts = jax.jit(read_parts)
 
 
 def unpack(w: QuantizedTensor) -> Unpacked:
-    """The integers and scales of `w`. Nested scales come back as plain floats."""
+    """The codes and scales of `w`. Nested scales come back as plain floats."""
     check_weights("unpack", w)
-    return _unpack(w)
+    return _read_parts(w)
 
 
 @accepts_torch
 def pack(
     parts: Unpacked, format: str, *, block_size: int | None = None, nested: bool = False, code: Array | None = None
 ) -> QuantizedTensor:
-    """The inverse of `unpack`, with the options of `quantize`. A GGML format rounds `scale` and `minimum` to float16.
+    """The inverse of `unpack`, with the options of `quantize`. Floats are rounded to the dtype that stores them.
 
-    An integer outside its range, or an `mxfp4` scale that is not a power of two, raises ValueError. Under `jax.jit`
-    values cannot be checked, and the caller must clip them.
+    An integer outside its range, or a scale that is not in its table, raises ValueError. Under `jax.jit` values cannot
+    be checked, and the caller must see to that.
     """
     if not isinstance(parts, Unpacked):
         raise TypeError(f"pack: parts is {describe(parts)}, but must be an Unpacked.")
-    _check_dtypes(parts)
-    found, block_size = format_options("pack", "codes", parts.codes, format, block_size, nested, code)
-    _check_shapes(parts, found, block_size)
-    _check_values(parts, found)
-    return _pack(parts, code, found, block_size, bool(nested))
+    found = find_format(format, "pack")
+    _check_dtype("codes", parts.codes, floats=False)
+    shape = (*parts.codes.shape[:-1], *(size * found.values.group for size in parts.codes.shape[-1:]))
+    weights = Spec(shape, parts.codes.dtype)
+    _, block_size, nested_block_size = format_options("pack", "codes", weights, format, block_size, nested, code)
+    for role, field in FIELDS.items():
+        number, part = found.parts.get(role), getattr(parts, field)
+        wanted = None if number is None else _shape_of(found, number, shape, block_size)
+        if part is not None and number is not None:
+            _check_dtype(field, part, floats=role in FACTORS and not isinstance(number, Int))
+        if getattr(part, "shape", part) != wanted:
+            raise ValueError(
+                f"pack: {field} is {describe(part)}, but for {found.name} codes of shape "
+                f"{list(parts.codes.shape)} it must be {None if wanted is None else list(wanted)}."
+            )
+    for role, number in found.parts.items():
+        if isinstance(number, Stored) and not isinstance(part := getattr(parts, FIELDS[role]), jax.core.Tracer):
+            _check_values(found, role, number, np.asarray(part))
+    return _pack(parts, code, found, shape, block_size, nested_block_size)
 
 
-@jax.jit
-def _unpack(w: QuantizedTensor) -> Unpacked:
-    if w.format not in BLOCK_FORMATS:
-        return Unpacked(table_codes(w), table_scales(w))
-    blocks_per_row = w.shape[-1] // w.block_size
-    return jax.tree.map(lambda part: part.reshape(*w.shape[:-1], blocks_per_row * part.shape[1]), block_parts(w))
-
-
-@functools.partial(jax.jit, static_argnames=("format", "block_size", "nested"))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _pack(
-    parts: Unpacked, code: Array | None, format: BlockFormat | TableFormat, block_size: int, nested: bool
+    parts: Unpacked,
+    code: Array | None,
+    format: BlockFormat,
+    shape: tuple[int, ...],
+    block_size: int,
+    nested_block_size: int | None,
 ) -> QuantizedTensor:
     parts = jax.tree.map(lambda part: part.astype("int32" if part.dtype.name in INTEGERS else "float32"), parts)
-    if isinstance(format, TableFormat):
-        return write_tables(parts, format, jnp.asarray(format.code) if code is None else code, block_size, nested)
-    blocks = jax.tree.map(lambda part, like: part.reshape(-1, like.size), parts, _one_block(format))
-    return QuantizedTensor.from_ggml(write_blocks(blocks, format), format.name, parts.codes.shape)
+    if format.flat:
+        code = jnp.asarray(format.code) if code is None else code
+        return write_absmax(parts, format, code, block_size, nested_block_size)
+    return QuantizedTensor.from_arrays(write_arrays(parts, format), format.name, shape)
 
 
-@functools.cache
-def _one_block(format: BlockFormat) -> Unpacked:
-    """The parts that a block has, and their shapes."""
-    block = jax.ShapeDtypeStruct((1, format.block_bytes), jnp.uint8)
-    return jax.eval_shape(functools.partial(read_blocks, format=format), block)
+def _shape_of(format: BlockFormat, number: Number, shape: tuple[int, ...], block_size: int) -> tuple[int, ...]:
+    return (
+        tiles_of(shape, format.extent(number)) if isinstance(number, Stored) else (cdiv(math.prod(shape), block_size),)
+    )
 
 
-def _check_dtypes(parts: Unpacked) -> None:
-    for name, part in parts._asdict().items():
-        kind, dtypes = ("floats", (*FLOATS, "float64")) if name in ("scale", "minimum") else ("integers", INTEGERS)
-        if (part is not None or name == "codes") and not (is_array(part) and dtype_name(part.dtype) in dtypes):
-            raise TypeError(f"pack: {name} is {describe(part)}, but must be an array of {kind}.")
+def _check_dtype(field: str, part: Array, floats: bool) -> None:
+    if not (is_array(part) and dtype_name(part.dtype) in ((*FLOATS, "float64") if floats else INTEGERS)):
+        raise TypeError(
+            f"pack: {field} is {describe(part)}, but must be an array of {'floats' if floats else 'integers'}."
+        )
 
 
-def _check_shapes(parts: Unpacked, format: BlockFormat | TableFormat, block_size: int) -> None:
-    shape = parts.codes.shape
-    if isinstance(format, TableFormat):
-        shapes = [shape, (cdiv(math.prod(shape), block_size),), None, None, None]
-    else:
-        blocks = shape[-1] // block_size
-        shapes = [None if like is None else (*shape[:-1], blocks * like.size) for like in _one_block(format)]
-    for name, part, expected in zip(parts._fields, parts, shapes):
-        if (None if part is None else part.shape) != expected:
+def _check_values(format: BlockFormat, role: str, number: Stored, part: np.ndarray) -> None:
+    if isinstance(number, Int) or role not in FACTORS:
+        lowest, highest = (number.lowest, number.highest) if isinstance(number, Int) else (0, 2**number.width - 1)
+        if part.size and not lowest <= int(part.min()) <= int(part.max()) <= highest:
             raise ValueError(
-                f"pack: {name} is {describe(part)}, but for {format.name} codes of shape "
-                f"{list(shape)} it must be {None if expected is None else list(expected)}."
-            )
-
-
-def _check_values(parts: Unpacked, format: BlockFormat | TableFormat) -> None:
-    if isinstance(format, TableFormat):
-        ranges = {"codes": (0, 2**format.bits - 1)}
-    else:
-        codes, sub_scales, pairs, _ = PACKINGS[format.name]
-        storage = {"codes": codes, "sub_scales": sub_scales or pairs, "sub_minima": pairs}
-        ranges = {name: (field.lowest, field.highest) for name, field in storage.items() if field}
-    known = {name: part for name, part in parts._asdict().items() if not isinstance(part, jax.core.Tracer)}
-    for name, (lowest, highest) in ranges.items():
-        values = np.asarray(known.get(name, ()))
-        if values.size and not lowest <= int(values.min()) <= int(values.max()) <= highest:
-            raise ValueError(
-                f"pack: {name} runs from {values.min()} to {values.max()}, "
+                f"pack: {FIELDS[role]} runs from {part.min()} to {part.max()}, "
                 f"but in {format.name} it must lie in {lowest}..{highest}."
             )
-    if format.name == "mxfp4" and "scale" in known:
-        scales, allowed = np.asarray(parts.scale, np.float32), np.ldexp(1.0, np.arange(-128, 128))
-        if (wrong := scales[~np.isin(scales, allowed)]).size:
-            raise ValueError(f"pack: scale holds {wrong[0]}, but in mxfp4 it must be a power of two, 2^-128 to 2^127.")
+    elif isinstance(number, Table):
+        part = part.astype(np.float32)
+        if (wrong := part[~np.isin(part, number.table) & ~(np.isnan(part) & np.isnan(number.table).any())]).size:
+            raise ValueError(
+                f"pack: {FIELDS[role]} holds {wrong[0]}, but in {format.name} it must be an entry of the table "
+                f"{np.array2string(number.table, threshold=8, edgeitems=2, max_line_width=200)}."
+            )

@@ -45,7 +45,7 @@ def main() -> None:
     print("| format | bits per weight | lowbit | ggml | ggml, importance 1 |\n|" + " --- |" * 5)
     for name, format in lowbit.FORMATS.items():
         w, theirs = ref.quantize(x, name), ["", ""]
-        if library and isinstance(format, BlockFormat):
+        if library and format.type_id is not None:
             importances = (None, np.ones(x.shape[1], np.float32))
             theirs = [percent_error(x, quantize_with_ggml(library, x, format, each)) for each in importances]
         print(f"| `{name}` | {8 * w.nbytes / x.size:.5g} | {percent_error(x, w)} | {' | '.join(theirs)} |", flush=True)

@@ -89,7 +89,7 @@ DECODE = {"keys": (32, 64), "warps": (4, 8), "stages": (2, 3)}
 TRIALS = {
     "cuda_cores, tokens 1, short k": Trial(linears("q4_0 nf4", SHORT, 1), CUDA_CORES),
     "cuda_cores, tokens 1, long k": Trial(linears("q4_0 q6_k nf4", NARROW + WIDE, 1), CUDA_CORES),
-    "cuda_cores, tokens 1, long k, q8_0": Trial(linears("q8_0", NARROW + WIDE, 1), CUDA_CORES),
+    "cuda_cores, tokens 1, long k, 8-bit codes": Trial(linears("q8_0", NARROW + WIDE, 1), CUDA_CORES),
     "cuda_cores, tokens 4, short k": Trial(linears("q4_k", SHORT, 4, FLOAT32), CUDA_CORES),
     "cuda_cores, tokens 4, long k": Trial(linears("q4_k", NARROW, 4, FLOAT32), CUDA_CORES),
     "few_rows, columns 8, one wave": Trial(linears("q4_k q5_k", NARROW, 4), FEW_ROWS),

@@ -27,12 +27,13 @@ def assert_same(actual, expected):
 def random_blocks(name, rows=40):
     format = BLOCK_FORMATS[name]
     data = np.random.default_rng(0).integers(0, 256, (rows, 3 * format.block_bytes), np.uint8)
-    blocks = data.view(format.layout)
+    blocks = data.reshape(rows, 3, format.block_bytes)
     for column, field in enumerate(("d", "m")):
-        if field in format.layout.names:
-            blocks[field][: len(SPECIAL_SCALES), column, 0] = SPECIAL_SCALES
+        if field in format.fields:
+            halves = blocks[: len(SPECIAL_SCALES), column, format.offset(field) :][:, :2].view(np.float16)
+            halves[:, 0] = SPECIAL_SCALES
     if name == "mxfp4":
-        blocks["e"] |= 2  # subnormal scales have a test of their own
+        blocks[..., 0] |= 2  # subnormal scales have a test of their own
     return QuantizedTensor.from_ggml(data, name, (rows, 3 * format.block_size))
 
 
@@ -90,4 +91,6 @@ def test_table_formats_match_bitsandbytes(backend, format, block_size, nested):
         state.absmax[:4] = torch.tensor([0.0, -2.0, np.inf, np.nan])
     decode = functional.dequantize_blockwise if format == "int8" else functional.dequantize_4bit
     expected = to_numpy(decode(packed, state)).ravel()
-    assert_same(backend.dequantize(QuantizedTensor.from_bitsandbytes(packed, state).map(to_numpy)), expected)
+    w = QuantizedTensor.from_bitsandbytes(packed, state).map(to_numpy)
+    assert_same(backend.dequantize(w), expected)
+    assert_same(w.declaration.oracle(w), expected)

@@ -5,9 +5,9 @@ import pytest
 
 from lowbit import FORMATS, ref
 from lowbit.arrays import to_numpy
-from lowbit.code_tables import DYNAMIC_MAP
-from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
-from lowbit.ops.quantize import KERNEL_FORMATS, SEARCHED_FORMATS
+from lowbit.formats import BLOCK_FORMATS
+from lowbit.formats.codebooks import DYNAMIC_MAP
+from lowbit.ops.quantize import has_quantize_kernel
 
 SHAPE = (64, 512)  # one for most tests, so that each format compiles once
 
@@ -19,7 +19,7 @@ def normal(shape=SHAPE):
 @pytest.fixture
 def quantize(backend):
     def call(x, format, **options):
-        if backend.name != "ref" and format not in KERNEL_FORMATS:
+        if backend.name != "ref" and not has_quantize_kernel(FORMATS[format]):
             pytest.skip("only the reference writes this format")
         return backend.quantize(x, format, **options)
 
@@ -30,7 +30,7 @@ def decode(w):
     return np.asarray(ref.dequantize(w))
 
 
-@pytest.mark.parametrize("format", [name for name in BLOCK_FORMATS if name not in SEARCHED_FORMATS])
+@pytest.mark.parametrize("format", [name for name in BLOCK_FORMATS if FORMATS[name].rule])
 def test_closed_forms_write_the_bytes_of_the_gguf_package(quantize, format):
     gguf = pytest.importorskip("gguf")
     x = normal()
@@ -113,7 +113,7 @@ def test_a_short_last_block_reads_nothing_beyond_the_tensor(backend, shape):
     buffer[:69] = 0.5
     w = backend.module.quantize(backend.put(buffer)[:69].reshape(shape), "nf4").map(to_numpy)
     assert w.arrays["absmax"].tolist() == [0.5, 0.5]
-    assert w.arrays["data"][-1] == 15 << 4 | list(TABLE_FORMATS["nf4"].code).index(0)
+    assert w.arrays["data"][-1] == 15 << 4 | list(FORMATS["nf4"].code).index(0)
     np.testing.assert_array_equal(decode(w), np.full(shape, 0.5))
     assert w.shape == shape
 

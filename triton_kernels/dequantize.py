@@ -39,7 +39,8 @@ def _launch(plan: Plan, out: Buffer, w: QuantizedTensor, k: int, rows: Buffer | 
     n, grid = (0, (tiles,)) if rows is None else (w.shape[0], (tiles * rows.size,))
     plan.launch(
         dequantize_weights, grid, packed(plan, w, k), rows, out, n, tiles, start, count,
-        F=decoder(w.format, k, tile), LENGTH=length, THREADS=THREADS, RUNS=RUNS, num_warps=THREADS // 32,
+        F=decoder(w.format, k, tile, flattened=rows is None), LENGTH=length, THREADS=THREADS, RUNS=RUNS,
+        num_warps=THREADS // 32,
     )  # fmt: skip
 
 

@@ -7,9 +7,8 @@ import triton.language as tl
 
 from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.code_tables import DYNAMIC_MAP
-from lowbit.formats import FORMATS, BlockFormat
-from lowbit.ops.quantize import has_quantize_kernel
+from lowbit.formats.codebooks import DYNAMIC_MAP
+from lowbit.ops.quantize import require_quantize_kernel
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
@@ -28,12 +27,12 @@ def quantize(
     code: Buffer | None,
     importance: Buffer | None,
 ) -> None:
-    has_quantize_kernel(w.format)
-    found, arrays, x = FORMATS[w.format], w.arrays, plan.contiguous(x)
-    if isinstance(found, BlockFormat):
+    require_quantize_kernel(w.declaration)
+    found, arrays, x = w.declaration, w.arrays, plan.contiguous(x)
+    if not found.flat:
         plan.launch(
             quantize_blocks, (cdiv(x.size, TILE),), x, arrays["data"], x.size // found.block_size,
-            FORMAT=found.name, BLOCK_BYTES=found.block_bytes, BLOCKS=TILE // found.block_size,
+            RULE=found.rule, BLOCK_BYTES=found.block_bytes, BLOCKS=TILE // found.block_size,
             enable_fp_fusion=False,  # the reference rounds x·r + 8.5 twice
         )  # fmt: skip
         return
@@ -81,7 +80,7 @@ def quantize_blocks(
     x_pointer: tl.tensor,
     data: tl.tensor,
     blocks: tl.tensor,
-    FORMAT: tl.constexpr,
+    RULE: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
@@ -91,7 +90,7 @@ def quantize_blocks(
     x = tl.load(x_pointer + block * 32 + i, inside, other=0).to(tl.float32)
     absmax = _largest_magnitude(x)
 
-    if FORMAT == "q4_0":
+    if RULE == "peak_to_lowest_code":
         first = tl.min(tl.where(_magnitude_bits(x) == _magnitude_bits(absmax), i, 32), axis=1, keep_dims=True)
         scale = tl.sum(tl.where(i == first, x, 0), axis=1, keep_dims=True) * -0.125
         codes = tl.minimum((x * _reciprocal_or_zero(scale) + 8.5).to(tl.int32), 15)

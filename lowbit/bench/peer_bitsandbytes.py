@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 
-from lowbit.formats import TABLE_FORMATS
 from lowbit.tensor import QuantizedTensor
+
+FORMATS = ("nf4", "fp4", "int8")
 
 
 def can_decode(format: str) -> bool:
-    return format in TABLE_FORMATS and importlib.util.find_spec("bitsandbytes") is not None
+    return format in FORMATS and importlib.util.find_spec("bitsandbytes") is not None
 
 
 def can_multiply(format: str) -> bool:
-    return can_decode(format) and TABLE_FORMATS[format].bits == 4
+    return can_decode(format) and format != "int8"
 
 
 def convert(w: QuantizedTensor) -> tuple[torch.Tensor, Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from lowbit.formats import BLOCK_FORMATS, FORMATS, TABLE_FORMATS
+from lowbit.formats import BLOCK_FORMATS, FORMATS
 
 EAGER_LINEAR = "F.linear"  # as a peer, the host time of torch's dense layer. Every other peer's is device time.
 
@@ -67,7 +67,7 @@ TARGETS = (
     _linear(_NF4, (4, 16, 64), 2.5, "bitsandbytes"),
     Target("expert_linear", 1 / 1.3, ("one linear",), ("q4_k",), (1,)),
     Target("dequantize", 0.85, ("copy",), tuple(FORMATS)),
-    Target("dequantize", 1.25, ("bitsandbytes",), tuple(TABLE_FORMATS)),
+    Target("dequantize", 1.25, ("bitsandbytes",), ("nf4", "fp4", "int8")),
     Target("softmax_topk", 6, ("compiled",), rows=(1,)),
     Target("softmax_topk", 15, ("compiled",), rows=(16384,)),
     *(Target(op, 0.9, ("copy",), rows=(4096,)) for op in _ROPES),

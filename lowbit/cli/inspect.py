@@ -12,7 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lowbit.cli.common import refusing_bad_input, say
-from lowbit.formats import BLOCK_FORMATS, FORMATS
+from lowbit.formats import FORMATS
+from lowbit.formats.numpy_parts import read_part
 from lowbit.io import Entry, Weights, load_bitsandbytes, load_gguf
 from lowbit.printing import one_line
 from lowbit.tensor import QuantizedTensor
@@ -49,19 +50,10 @@ def inspect(
 def _bad_blocks(w: QuantizedTensor | np.ndarray) -> int:
     """How many blocks have a non-finite scale. This uses NumPy, because importing JAX takes longer than the count."""
     assert isinstance(w, QuantizedTensor)
-    arrays = w.arrays
-    if w.format in BLOCK_FORMATS:
-        blocks = arrays["data"].reshape(-1).view(BLOCK_FORMATS[w.format].layout)
-        if w.format == "mxfp4":  # a NaN to the OCP specification, and to ggml 2^127, at which most codes overflow
-            return int((blocks["e"] == 255).sum())
-        finite = np.all([np.isfinite(blocks[name]) for name in ("d", "m") if name in blocks.dtype.names], axis=0)
-        return int((~finite).sum())
-    scales = arrays["absmax"]
-    if w.nested_block_size:
-        second_level = arrays["nested_absmax"].repeat(w.nested_block_size)[: len(scales)]
-        with np.errstate(all="ignore"):
-            scales = arrays["nested_code"][scales] * second_level + arrays["offset"]
-    return int((~np.isfinite(scales)).sum())
+    factors = (read_part(w, role) for role in ("scale", "minimum") if role in w.declaration.parts)
+    # In mxfp4, scale byte 255 is a NaN to the OCP specification, and to ggml 2^127, at which most codes overflow.
+    limit = 2.0**127 if w.format == "mxfp4" else np.inf
+    return int(np.any([~(np.abs(factor) < limit) for factor in factors], axis=0).sum())
 
 
 def _note(entry: Entry, bad_blocks: int) -> str:

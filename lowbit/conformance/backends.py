@@ -18,7 +18,8 @@ from lowbit.conformance.calls import BrokenContract, PlacedCall, call_on_jax, wi
 from lowbit.conformance.case import Case, arrays_in
 from lowbit.conformance.op import Expected, Op
 from lowbit.conformance.ops import OPS
-from lowbit.ops.quantize import KERNEL_FORMATS
+from lowbit.formats import FORMATS
+from lowbit.ops.quantize import has_quantize_kernel
 
 BACKENDS = ("ref", "triton", "metal")
 _VALID = f"A backend is one of {', '.join(BACKENDS)}, a module's name, or a path to a .py file."
@@ -65,7 +66,7 @@ class Backend:
             return "a tiled case needs torch tensors"
         if case.gpu_only and not self.on_gpu and self.name != "ref":
             return "needs a GPU"
-        if case.op == "quantize" and self.name in ("triton", "metal") and case.format not in KERNEL_FORMATS:
+        if case.op == "quantize" and self.name in ("triton", "metal") and not has_quantize_kernel(FORMATS[case.format]):
             return "only the reference quantises to this format"
         return None
 

@@ -9,6 +9,7 @@ from lowbit.conformance.case import Case, Recipe, Tiling, arrays_in
 from lowbit.conformance.draw import Draw
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.plain import plain_arguments
+from lowbit.formats import FORMATS, BlockFormat
 from lowbit.tensor import QuantizedTensor
 
 PERIOD = 7  # odd, so that an offset which wraps at a power of two lands on other values
@@ -38,8 +39,14 @@ def large_cases(ops: Sequence[str], formats: Sequence[str], seed: int) -> list[R
         for op in ops
         for format in (formats or DEFAULT_FORMATS if OPS[op].formats else () if formats else ("",))
         for names, axis in TILED[op]
+        if not format or _repeats(FORMATS[format]) or (op != "quantize" and "w" not in names)
         for limit in ("rows", "elements")
     ]
+
+
+def _repeats(format: BlockFormat) -> bool:
+    """Whether repeating a tensor's arrays repeats its rows. It does not where a scale is for several rows."""
+    return format.flat or format.separable_rows
 
 
 def _case(op: str, format: str, seed: int, names: tuple[str, ...], axis: int, limit: str) -> Case:

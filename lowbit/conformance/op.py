@@ -1,6 +1,6 @@
 """What the suite needs to know about an op: what to draw, and what results are allowed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +45,7 @@ class Op:
         expect: Takes those arguments and gives one `Expected` for each output. It gives several such tuples when the
             op permits several roundings, and a result must then match one of them as a whole.
         count: The default number of cases, for each format if the op has formats.
-        formats: The formats that `draw.format` goes through.
+        formats: The formats that `draw.format` goes through. `lowbit.FORMATS` includes those that are registered later.
         axes: Names for each array argument's last axes, so that the shrinker cuts alike those that must agree.
             "|" parts the forms of an argument that has several.
         takes_out: Whether the kernels accept `out=`.
@@ -57,7 +57,7 @@ class Op:
     cases: Callable[[Draw], Arguments]
     expect: Callable[..., Sequence[tuple[Expected, ...]]]
     count: int
-    formats: tuple[str, ...] = ()
+    formats: Collection[str] = ()
     axes: Mapping[str, str] = field(default_factory=dict)
     takes_out: bool = False
     in_place: str | None = None

@@ -6,6 +6,7 @@ from lowbit import ref
 from lowbit.conformance.draw import Draw
 from lowbit.conformance.op import Arguments
 from lowbit.conformance.oracle import evaluate
+from lowbit.formats import FORMATS
 from lowbit.rope import rope_frequencies
 from lowbit.tensor import QuantizedTensor
 
@@ -20,7 +21,7 @@ def plain_arguments(op: str, draw: Draw, dtype: np.dtype, rows: int, width: int,
         return evaluate(ref.quantize, scale * normal(*shape, width, dtype=float32), format=draw.format, **nested)
 
     float32: np.dtype = np.dtype(np.float32)
-    nested = {"nested": True} if options and draw.format in ("nf4", "fp4", "int8") else {}
+    nested = {"nested": True} if options and draw.format and FORMATS[draw.format].flat else {}
     match op:
         case "dequantize":
             lookup = {"rows": draw.integers([rows], np.int32, 0, rows - 1)} if options else {}

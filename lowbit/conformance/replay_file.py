@@ -13,7 +13,6 @@ import numpy as np
 from lowbit.arrays import FLOATS
 from lowbit.conformance.case import Case, Tiling
 from lowbit.conformance.ops import OPS
-from lowbit.formats import BLOCK_FORMATS
 from lowbit.io.replacing import replacing
 from lowbit.ops.checks import INTEGERS
 from lowbit.printing import one_line
@@ -106,9 +105,7 @@ def _decode(value: Any, members: dict[str, np.ndarray]) -> Any:
     match value:
         case {"weights": w}:
             arrays = {name: _decode(array, members) for name, array in w["arrays"].items()}
-            if w["format"] in BLOCK_FORMATS:
-                return QuantizedTensor.from_ggml(arrays["data"], w["format"], w["shape"])
-            return QuantizedTensor.from_codes(**arrays, **{name: w[name] for name in w.keys() - {"arrays"}})
+            return QuantizedTensor.from_arrays(**w | {"arrays": arrays})
         case {"array": name, "dtype": dtype, "shape": shape}:
             if len(members[name]) != math.prod(shape) * _dtype(dtype).itemsize:
                 raise ValueError(f"{name} has {len(members[name])} bytes, which is not a {dtype}{shape}.")

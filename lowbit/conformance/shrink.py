@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from lowbit import ref
-from lowbit.arrays import FLOATS, cdiv
+from lowbit.arrays import FLOATS
 from lowbit.conformance.case import Case, arrays_in, map_arrays
 from lowbit.conformance.ops import OPS
-from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
-from lowbit.tensor import QuantizedTensor
+from lowbit.conformance.packed import whole_blocks
+from lowbit.tensor import QuantizedTensor, array_layout
 
 SECONDS = 15.0  # for one failure: each new shape costs a compilation
 
@@ -88,7 +88,7 @@ def _plainer_values(case: Case) -> Iterator[Case]:
 
 
 def _cuts(case: Case, axis: str) -> Iterator[Case]:
-    unit = BLOCK_FORMATS[case.format].block_size if axis == "k" and case.format in BLOCK_FORMATS else 1
+    unit = whole_blocks(case.format, 1) if axis == "k" and case.format else 1
     return (_cut(case, axis, part) for part in _parts(_sizes(case).get(axis, 0), unit))
 
 
@@ -142,24 +142,21 @@ def _sizes(case: Case) -> dict[str, int]:
 
 def _cut_weights(w: QuantizedTensor, index: tuple[slice, ...]) -> QuantizedTensor:
     shape = np.broadcast_to(0, w.shape)[index].shape
-    data = w.arrays["data"]
-    if w.format in BLOCK_FORMATS:
-        start, stop, _ = (end // w.block_size for end in index[-1].indices(w.shape[-1]))
-        size = BLOCK_FORMATS[w.format].block_bytes
-        return QuantizedTensor.from_ggml(data[(*index[:-1], slice(start * size, stop * size))].copy(), w.format, shape)
-
-    # Blocks run across the ends of rows, so the codes that stay take the first scales, not their own.
-    nibbles = TABLE_FORMATS[w.format].bits == 4
-    codes = np.stack([data >> 4, data & 15], axis=1).ravel() if nibbles else data
-    codes = codes[: math.prod(w.shape)].reshape(w.shape)[index].flatten()
-    blocks = cdiv(len(codes), w.block_size)
-    if nibbles:
-        codes = np.pad(codes, (0, len(codes) % 2))
-        codes = codes[0::2] << 4 | codes[1::2]
-    arrays = {**w.arrays, "data": codes, "absmax": w.arrays["absmax"][:blocks]}
-    if w.nested_block_size:
-        arrays["nested_absmax"] = arrays["nested_absmax"][: cdiv(blocks, w.nested_block_size)]
-    return replace(w, shape=shape, arrays=arrays)
+    format, data = w.declaration, w.arrays["data"]
+    if format.flat:
+        nibbles = format.values.width == 4
+        codes = np.stack([data >> 4, data & 15], axis=1).ravel() if nibbles else data
+        data = codes[: math.prod(w.shape)].reshape(w.shape)[index].flatten()
+        data = np.pad(data, (0, len(data) % 2)).reshape(-1, 2) @ np.array([16, 1], np.uint8) if nibbles else data
+    else:
+        start, stop, _ = (end // w.block_size * format.block_bytes for end in index[-1].indices(w.shape[-1]))
+        data = data[(*index[:-1], slice(start, stop))].copy()
+    # A cut need not fall between scales, so the codes that stay take the first scales, not their own.
+    layout = array_layout(format, shape, w.block_size, w.nested_block_size)
+    arrays = {
+        name: w.arrays[name][tuple(map(slice, size))].copy() for name, (size, _) in layout.items() if name != "data"
+    }
+    return replace(w, shape=shape, arrays={"data": data, **arrays})
 
 
 def _with(case: Case, name: str, value: Any) -> Case:

@@ -60,17 +60,24 @@ def _fill_linear_backward(backend: Any, result: Tensor, grad: Tensor, w: Quantiz
 def _fill_expert_linear_backward(
     backend: Any, result: Tensor, grad: Tensor, w: QuantizedTensor, experts: Tensor, sum_slots: bool
 ) -> None:
-    n_experts, n, k = w.shape
-    arrays = {name: array.flatten(0, 1) if array.ndim == 3 else array for name, array in w.arrays.items()}
-    matrix, rows = replace(w, shape=(n_experts * n, k), arrays=arrays), grad.flatten(0, 1)
+    n_experts, _, k = w.shape
+    rows = grad.flatten(0, 1)
     total = grad.new_zeros(len(rows), k, dtype=torch.float32)
     by_expert, order = experts.flatten().long().sort(stable=True)
     used, counts = by_expert.unique_consecutive(return_counts=True)
     for expert, slots in zip(used.tolist(), order.split(counts.tolist())):
         if 0 <= expert < n_experts:
-            total[slots] = _times_weights(backend, rows[slots], matrix, expert * n)
+            total[slots] = _times_weights(backend, rows[slots], *_matrix_of(w, expert))
     total = total.view(*experts.shape, k)
     result.copy_(total.sum(1) if sum_slots else total)
+
+
+def _matrix_of(w: QuantizedTensor, expert: int) -> tuple[QuantizedTensor, int]:
+    """A matrix that holds one expert of a stack, and the expert's first row in it."""
+    n_experts, n, k = w.shape
+    if w.declaration.flat:  # an expert may start in mid-block
+        return replace(w, shape=(n_experts * n, k)), expert * n
+    return replace(w.map(lambda array: array[expert]), shape=(n, k)), 0
 
 
 BACKWARD_OPS: dict[Op[...], Callable[..., None]] = {

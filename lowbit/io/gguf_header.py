@@ -16,8 +16,6 @@ MAX_HEADER_BYTES = 2**27
 MAX_ITEMS = 2**22
 MAX_ELEMENTS = 2**56
 
-_BLOCK_TYPES = {format.type_id: format for format in BLOCK_FORMATS.values()}
-
 
 class Record(NamedTuple):
     name: str
@@ -144,7 +142,7 @@ def _tensor_type(type_id: int) -> tuple[str, int, int | None]:
     """A type's name, and the weights and bytes in one of its blocks."""
     if type_id in DENSE_TYPES:
         return DENSE_TYPES[type_id].name, 1, DENSE_TYPES[type_id].itemsize
-    if format := _BLOCK_TYPES.get(type_id):
+    if format := next((known for known in BLOCK_FORMATS.values() if known.type_id == type_id), None):
         return format.name, format.block_size, format.block_bytes
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType  # slow to import, and seldom needed
 

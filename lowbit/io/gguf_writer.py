@@ -76,9 +76,9 @@ def _storage(name: str, tensor: QuantizedTensor | AnyArray) -> tuple[int, AnyArr
     if len(tensor.shape) > MAX_RANK:
         raise ValueError(f"{what} has shape {list(tensor.shape)}, but GGUF allows {MAX_RANK} dimensions.")
     if isinstance(tensor, QuantizedTensor):
-        if tensor.format not in BLOCK_FORMATS:
+        if (type_id := tensor.declaration.type_id) is None:
             raise ValueError(f"{what} is {tensor.format}, but GGUF holds only {', '.join(BLOCK_FORMATS)}.")
-        return BLOCK_FORMATS[tensor.format].type_id, tensor.arrays["data"]
+        return type_id, tensor.arrays["data"]
     if dtype_name(tensor.dtype) not in _DENSE_IDS:
         raise TypeError(f"{what} is {describe(tensor)}, but GGUF holds only {', '.join(_DENSE_IDS)}.")
     return _DENSE_IDS[dtype_name(tensor.dtype)], tensor

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from lowbit import ops, ref
 from lowbit.arrays import describe
-from lowbit.formats import TABLE_FORMATS, find_format
+from lowbit.formats import FORMATS, find_format
 from lowbit.nn import reference, surgery
 from lowbit.nn.backends import check_backend, kernels_for
 from lowbit.nn.models import Model, adapt
 from lowbit.nn.packed import PackedWeight
-from lowbit.ops.quantize import KERNEL_FORMATS, SEARCHED_FORMATS
+from lowbit.ops.quantize import has_quantize_kernel
 
 
 class _Layer(NamedTuple):
@@ -69,7 +69,7 @@ def quantize_model(
         name: _job(name, layers[name], chosen, importance.get(name), block_size, nested)
         for name, chosen in _formats(format, list(layers)).items()
     }
-    if (block_size is not None or nested) and not any(job.format in TABLE_FORMATS for job in jobs.values()):
+    if (block_size is not None or nested) and not any(FORMATS[job.format].flat for job in jobs.values()):
         raise ValueError("quantize_model: block_size and nested are for nf4, fp4 and int8, which no layer gets.")
     plans: dict[nn.Module, dict[str, _Job]] = {}
     for name, job in jobs.items():
@@ -113,12 +113,12 @@ def _job(
 ) -> _Job:
     if reason := surgery.obstacle(layer.module):
         raise ValueError(f"quantize_model: {name} cannot be packed: {reason}. Give it None to leave it dense.")
-    has_table = format in TABLE_FORMATS
+    has_table = FORMATS[format].flat
     options: dict[str, Any] = {
         "block_size": block_size if has_table else None,
         "nested": nested and has_table,
         "code": None,
-        "importance": importance if format in SEARCHED_FORMATS else None,
+        "importance": importance if FORMATS[format].takes_importance else None,
     }
     try:
         ops.quantize.definition(layer.weight, format, **options)
@@ -134,7 +134,7 @@ def _identity(job: _Job) -> Hashable:
 
 def _pack(job: _Job, backend: str | None) -> PackedWeight:
     weight, kernels = job.weight.detach(), kernels_for(job.weight, backend)
-    if kernels is not reference and job.format in KERNEL_FORMATS:
+    if kernels is not reference and has_quantize_kernel(FORMATS[job.format]):
         return PackedWeight(kernels.quantize(weight, job.format, **job.options))
     if weight.is_cpu:
         return PackedWeight(reference.on_cpu(ref.quantize, weight, job.format, **job.options))

@@ -1,5 +1,4 @@
-#include "formats/ggml.h"
-#include "formats/table.h"
+#include "formats/decoder.h"
 #include "operands.h"
 
 struct DequantizeShape {

@@ -1,11 +1,24 @@
 // The closed-form quantisers of ggml and bitsandbytes. Every rounding is part of the rule.
 // A block that holds a NaN or an Inf gets a NaN scale.
-#include "formats/ggml.h"
+#include "common.h"
+
+// The blocks that ggml's two rules write.
+struct Nibbles {
+  enum { SIZE = 32 };
+  half d;
+  uchar qs[16];
+};
+
+struct SignedBytes {
+  enum { SIZE = 32 };
+  half d;
+  char qs[32];
+};
 
 inline float reciprocal_or_zero(float x) { return fabs(x) < FLT_MIN ? 0.0f : precise::divide(1.0f, x); }
 
 // `peak` is the first element of the largest magnitude.
-inline void encode(device q4_0& block, thread const float* x, float peak) {
+inline void encode(device Nibbles& block, thread const float* x, float peak) {
   const float scale = peak * -0.125f, inverse = reciprocal_or_zero(scale);
   block.d = half(scale);
   for (int i = 0; i < 16; ++i) {
@@ -14,7 +27,7 @@ inline void encode(device q4_0& block, thread const float* x, float peak) {
   }
 }
 
-inline void encode(device q8_0& block, thread const float* x, float peak) {
+inline void encode(device SignedBytes& block, thread const float* x, float peak) {
   const float scale = precise::divide(fabs(peak), 127.0f), inverse = reciprocal_or_zero(scale);
   block.d = half(scale);
   for (int i = 0; i < 32; ++i) block.qs[i] = char(round(x[i] * inverse));

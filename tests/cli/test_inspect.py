@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from lowbit import QuantizedTensor, save_gguf
 from lowbit.cli import app
-from lowbit.code_tables import DYNAMIC_MAP, NF4
 from lowbit.formats import BLOCK_FORMATS
+from lowbit.formats.codebooks import DYNAMIC_MAP, NF4
 
 
 def inspect(*arguments):
@@ -18,10 +18,10 @@ def inspect(*arguments):
 
 def zeros(name, **first_block):
     format = BLOCK_FORMATS[name]
-    blocks = np.zeros(3, format.layout)
+    blocks = np.zeros((3, format.block_bytes), np.uint8)
     for field, value in first_block.items():
-        blocks[field][0] = value
-    return QuantizedTensor.from_ggml(blocks.view(np.uint8), name, (3, format.block_size))
+        blocks[0, format.offset(field) :][: format.fields[field]].view("u1" if field == "e" else "f2")[:] = value
+    return QuantizedTensor.from_ggml(blocks, name, (3, format.block_size))
 
 
 def test_it_lists_tensors_formats_and_bits_per_weight(tmp_path):

@@ -9,7 +9,8 @@ from lowbit.conformance.case import Recipe, arrays_in, draw_case
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import profile_cases
 from lowbit.conformance.schedule import Schedule
-from lowbit.ops.quantize import KERNEL_FORMATS
+from lowbit.formats import FORMATS
+from lowbit.ops.quantize import has_quantize_kernel
 
 
 def digests(profile="quick", ops=tuple(OPS), formats=(), seed=0, count=None):
@@ -24,7 +25,7 @@ def quick():
 
 def test_the_default_cases_have_the_same_bytes_on_every_machine(quick):
     """Change this only along with the code that draws cases."""
-    assert hashlib.sha256("".join(quick.values()).encode()).hexdigest()[:16] == "d8d7f231c0752954"
+    assert hashlib.sha256("".join(quick.values()).encode()).hexdigest()[:16] == "32fe6d96d81d684a"
 
 
 def test_a_filter_changes_no_case_and_full_extends_quick(quick):
@@ -37,7 +38,7 @@ def test_a_filter_changes_no_case_and_full_extends_quick(quick):
 def test_soak_extends_full_to_100_000_cases_that_the_kernels_take():
     assert digests("full", ["tail_rope"], count=2).items() < digests("soak", ["tail_rope"], count=2).items()
     recipes = profile_cases("soak", list(OPS))
-    assert sum(recipe.op != "quantize" or recipe.format in KERNEL_FORMATS for recipe in recipes) >= 100_000
+    assert sum(recipe.op != "quantize" or has_quantize_kernel(FORMATS[recipe.format]) for recipe in recipes) >= 100_000
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))

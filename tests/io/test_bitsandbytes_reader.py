@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from lowbit import QuantizedTensor, load_bitsandbytes
 from lowbit.arrays import BFLOAT16, to_numpy
-from lowbit.code_tables import NF4
+from lowbit.formats.codebooks import NF4
 
 STATE_KEY = "w.quant_state.bitsandbytes__nf4"
 

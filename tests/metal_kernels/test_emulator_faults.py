@@ -5,7 +5,8 @@ import torch
 
 from lowbit.metal_kernels import emulator
 from lowbit.metal_kernels.emulator import ShaderFault, compile_shader
-from lowbit.metal_kernels.sources import instantiation, shader_source
+from lowbit.metal_kernels.sources import with_instances
+from lowbit.metal_kernels.weights import DECODERS
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 SHARED = "threadgroup float s[64]; s[i] = x[i];"
@@ -131,11 +132,11 @@ def test_an_endless_loop_is_stopped(run_snippet):
 
 @pytest.mark.parametrize("barrier", range(3))
 def test_each_barrier_of_the_tiled_matmul_is_missed(barrier):
-    parts = shader_source("linear.metal").split(BARRIER)
+    parts = with_instances("linear.metal", [("gemm", (DECODERS["q8_0"], "float"))]).split(BARRIER)
     assert len(parts) == 4
     source = BARRIER.join([*parts[:barrier], parts[barrier] + parts[barrier + 1], *parts[barrier + 2 :]])
-    gemm = emulator.compile_shader(source + instantiation("gemm", ("Ggml<q8_0>", "float"))).gemm_Ggml_q8_0_float
+    gemm = emulator.compile_shader(source).gemm_Decoder_format_q8_0_float
     data, x, y, unused = torch.zeros(4, 68, dtype=torch.uint8), torch.ones(32, 64), torch.ones(32, 4), torch.ones(1)
     shape = [32, 4, 64, 1, 1, 64, 4, 1, *8 * [0]]
     with pytest.raises(ShaderFault, match="missing barrier"):
-        gemm(data, *5 * [unused], [5, 0], x, unused, unused, y, shape, unused, [0, 0, 32, 1], threads=128)
+        gemm(data, *5 * [unused], [4, 64, 5, 0], x, unused, unused, y, shape, unused, [0, 0, 32, 1], threads=128)

@@ -2,17 +2,14 @@
 
 import re
 
-import numpy as np
 import pytest
-import torch
 
-from lowbit import code_tables, metal_kernels
+from lowbit import metal_kernels
 from lowbit.arrays import dtype_name, to_torch
 from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import map_arrays
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import profile_cases
-from lowbit.formats import BLOCK_FORMATS
 from lowbit.metal_kernels.emulator import compile_shader
 from lowbit.metal_kernels.export import export
 from lowbit.metal_kernels.launch import Shader
@@ -21,16 +18,6 @@ from lowbit.metal_kernels.sources import SHADERS, host_name, shader_constant, sh
 from lowbit.ops import checks
 from lowbit.ops.attention import MAX_HEAD_SIZE
 from lowbit.ops.softmax_topk import MAX_EXPERTS
-
-
-def test_blocks_and_tables_are_those_of_the_format_table(evaluate):
-    expected = {}
-    for name, format in BLOCK_FORMATS.items():
-        expected[f"sizeof({name})"], expected[f"{name}::SIZE"] = format.block_bytes, format.block_size
-        expected |= {f"__builtin_offsetof({name}, {field})": format.offset(field) for field in format.layout.names}
-    expected |= {"IQ4_VALUES[i]": code_tables.IQ4, "MXFP4_VALUES[i]": code_tables.MXFP4}
-    found = evaluate(list(expected), torch.zeros(16), shader_source("formats/ggml.h"))
-    assert [text for text, value in expected.items() if not np.all(found[text].numpy() == value)] == []
 
 
 def test_element_types_are_numbered_alike_and_cover_the_checks():

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from lowbit import QuantizedTensor, ref
-from lowbit.code_tables import NF4
 from lowbit.formats import BLOCK_FORMATS
+from lowbit.formats.codebooks import NF4
 
 RANDOM = np.random.default_rng(0)
 CODES, SCALE = RANDOM.integers(-8, 8, (3, 64)), np.float32([[0.5, -2], [1, 0], [2.0**-24, 3]])
@@ -14,11 +14,12 @@ CODES, SCALE = RANDOM.integers(-8, 8, (3, 64)), np.float32([[0.5, -2], [1, 0], [
 def test_packing_what_was_unpacked_gives_the_same_bytes(name):
     format = BLOCK_FORMATS[name]
     data = np.random.default_rng(0).integers(0, 256, (2, 64, 2 * format.block_bytes), np.uint8)
-    blocks = data.view(format.layout)
-    for field in {"d", "m"} & set(format.layout.names):
-        blocks[field][np.isnan(blocks[field])] = np.inf  # a NaN's payload need not survive
+    blocks = data.reshape(-1, format.block_bytes)
+    for field in {"d", "m"} & format.fields.keys():
+        halves = blocks[:, format.offset(field) :][:, :2].view(np.float16)
+        halves[np.isnan(halves)] = np.inf  # a NaN's payload need not survive
     if name == "mxfp4":
-        blocks["e"].flat = np.arange(256)
+        blocks[:, 0] = np.arange(256)
     parts = ref.unpack(QuantizedTensor.from_ggml(data, name, (2, 64, 2 * format.block_size)))
     assert (parts.codes.shape, parts.scale.shape) == ((2, 64, 2 * format.block_size), (2, 64, 2))
     np.testing.assert_array_equal(ref.pack(parts, name).arrays["data"], data)
@@ -42,7 +43,7 @@ def test_table_formats_pack_across_row_ends():
     codes, scale = RANDOM.integers(0, 16, (3, 23)), np.float32([1, 2, 4])
     w = ref.pack(ref.Unpacked(codes, scale), "nf4", block_size=32)
     np.testing.assert_array_equal(ref.dequantize(w), NF4[codes] * scale.repeat(32)[:69].reshape(3, 23))
-    np.testing.assert_equal(jax.tree.map(np.asarray, tuple(ref.unpack(w))), (codes, scale, None, None, None))
+    np.testing.assert_equal(jax.tree.map(np.asarray, tuple(ref.unpack(w))), (codes, scale, None, None, None, None))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_table_formats_pack_across_row_ends():
         (ref.Unpacked(CODES, SCALE.T), "q4_0", ValueError, r"scale is float32\[2, 3\].*must be \[3, 2\]"),
         (ref.Unpacked(CODES, SCALE), "q4_1", ValueError, r"minimum is None.*must be \[3, 2\]"),
         (ref.Unpacked(CODES, SCALE, SCALE), "q4_0", ValueError, "minimum is float32.*must be None"),
-        (ref.Unpacked(CODES + 8, SCALE), "mxfp4", ValueError, "scale holds -2.0.*power of two"),
+        (ref.Unpacked(CODES + 8, SCALE), "mxfp4", ValueError, "scale holds -2.0.*entry of the table"),
         (ref.Unpacked(CODES, SCALE), "q4_k", ValueError, "whole number of 256-weight blocks"),
     ],
 )

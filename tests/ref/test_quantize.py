@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lowbit import ref
-from lowbit.ops.quantize import SEARCHED_FORMATS
 
+SEARCHED_FORMATS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 X = np.random.default_rng(0).standard_normal((64, 512), np.float32)
 
 # The lower of the relative RMS errors, in percent, that ggml 0.12 makes on X with no importance and with all ones.

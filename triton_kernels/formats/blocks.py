@@ -1,113 +1,150 @@
-"""Reads the fields of GGML blocks. Every load is of aligned 32-bit words, however the blocks lie."""
+"""Loads bit fields from a block, as `loads.py` plans. Every load is of aligned 32-bit words, however the blocks lie."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.formats.registers import bytes_at, concatenate, load_words
-from lowbit.triton_kernels.formats.runs import SPAN, Place, Run
-
-
-class Blocks(NamedTuple):
-    """A matrix in a GGML format, as a kernel's argument."""
-
-    k: int
-    data: tl.tensor
+from lowbit.triton_kernels.formats.registers import bytes_at, concatenate, interleave, load_words, stacked
 
 
 class Block(NamedTuple):
-    """The block `start` bytes into `data`, and the run of LENGTH weights at `column + STEP` within it."""
+    """The block `start` bytes into `data`, and the run of LENGTH weights at `column + STEP` within it.
 
+    Only the bits of `column` and STEP below the block's size count. `sides` is what `sides.py` has loaded for the run.
+    """
+
+    w: tl.tuple
     data: tl.tensor
     start: tl.tensor
     column: tl.tensor
+    sides: tl.tuple
     STEP: tl.constexpr
     LENGTH: tl.constexpr
     F: tl.constexpr
 
 
 @triton.jit
-def read_blocks(w: Blocks, at: Place, F: tl.constexpr) -> Run:
-    PER_SPAN: tl.constexpr = SPAN // F.block_size
-    block = at.span * PER_SPAN + at.column // F.block_size + at.STEP // F.block_size
-    if F.overhang:
-        per_row = w.k // F.block_size
-        block = tl.minimum(block, per_row - 1)
-    else:  # in this form the compiler sees how a block is aligned
-        per_row = w.k // SPAN * PER_SPAN
-    start = (at.row * per_row + block) * F.block_bytes
-    return F.decode(Block(w.data, start, at.column % F.block_size, at.STEP % F.block_size, at.LENGTH, F), F)
+def numbers(block: Block, L: tl.constexpr, PACKED_BITS: tl.constexpr = 0) -> tl.tensor:
+    """The run's numbers, each in the low bits of a word with other bits above it.
 
-
-@triton.jit
-def codes(block: Block, FIELD: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """The run's WIDTH-bit codes, one to a byte.
-
-    GGML packs GROUP bytes at a time: first the lowest WIDTH bits of each, then the next WIDTH bits of each, and so on.
+    With PACKED_BITS, `2**PACKED_BITS` consecutive numbers stay together in a word, as far apart as in the block.
     """
-    PER_BYTE: tl.constexpr = 8 // WIDTH
-    byte = block.column // (GROUP * PER_BYTE) * GROUP + block.column % GROUP
-    BYTE: tl.constexpr = block.STEP // (GROUP * PER_BYTE) * GROUP + block.STEP % GROUP
-    packed = words(block, FIELD + BYTE, block.LENGTH // 4, byte // block.LENGTH)
-    if WIDTH == 8:
-        return packed
-    else:
-        shifted = packed >> block.column // GROUP % PER_BYTE * WIDTH >> block.STEP // GROUP % PER_BYTE * WIDTH
-        return shifted & 0x01010101 * ((1 << WIDTH) - 1)
+    words = chunks(block, L)
+    for BIT in tl.static_range(L.chunk_bits - 1, PACKED_BITS - 1, -1):
+        if L.strides[BIT] < 0:
+            words = interleave(words >> -L.strides[BIT], words)
+        else:
+            words = interleave(words, words >> L.strides[BIT])
+    return words
 
 
 @triton.jit
-def sub_block_field(
-    block: Block, FIELD: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, SUB_BLOCK: tl.constexpr
+def chunks(block: Block, L: tl.constexpr) -> tl.tensor:
+    """A word for each chunk of the run, with the chunk's lowest bit at bit 0."""
+    data = _plus_terms(block.data, block.column, L.word_terms)
+    start = _plus_terms(block.start, block.column, L.byte_terms)
+    if L.dense:
+        words = _shifted(words_at(data, start, L.origins[0], L.count, L, block.F), block.column, L.shifts[0], L)
+    else:
+        each: tl.tuple = ()
+        for CHUNK in tl.static_range(L.count):
+            word = _some_bytes(data, start, L.origins[CHUNK], L.sizes[CHUNK], L, block.F)
+            each += (_shifted(word, block.column, L.shifts[CHUNK], L),)
+        words = stacked(each)
+    return words
+
+
+@triton.jit
+def words_at(
+    data: tl.tensor, start: tl.tensor, BYTE: tl.constexpr, COUNT: tl.constexpr, L: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
-    """The WIDTH-bit number of the run's sub-block, from a field that is packed as `codes` describes."""
-    PER_BYTE: tl.constexpr = 8 // WIDTH
-    index = block.column // SUB_BLOCK + block.STEP // SUB_BLOCK
-    byte = index // (GROUP * PER_BYTE) * GROUP + index % GROUP
-    return field(block, FIELD + byte) >> index // GROUP % PER_BYTE * WIDTH & (1 << WIDTH) - 1
-
-
-@triton.jit
-def field(block: Block, offset: tl.tensor) -> tl.tensor:
-    """A word whose lowest bits are the block's one-byte or two-byte field at `offset`."""
-    return bytes_at(block.data, block.start + offset, block.F)
-
-
-@triton.jit
-def half(block: Block, FIELD: tl.constexpr) -> tl.tensor:
-    return widen_half(field(block, FIELD))
-
-
-@triton.jit
-def widen_half(word: tl.tensor) -> tl.tensor:
-    """The float16 in the low half of a word, as float32."""
-    return word.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def words(block: Block, FIELD: tl.constexpr, COUNT: tl.constexpr, index: tl.tensor = 0) -> tl.tensor:
-    """The `index`th COUNT words from byte FIELD of the block."""
-    ALIGNMENT: tl.constexpr = (block.F.alignment | FIELD) & -(block.F.alignment | FIELD)
+    """COUNT words from `start + BYTE` on. `start` is a multiple of `L.alignment`, and `L.room` bytes follow it."""
+    ALIGNMENT: tl.constexpr = _gcd(L.alignment, BYTE)
     if ALIGNMENT >= 4:
-        return load_words(block.data + block.start + index * (4 * COUNT) + FIELD, COUNT, ALIGNMENT, block.F)
+        return load_words(data + start + BYTE, COUNT, ALIGNMENT, F)
     else:
-        start = block.start + FIELD % 4
-        aligned = block.data + ((start >> 2) + index * COUNT) * 4
-        return _realigned(aligned, (start & 3).to(tl.int32), FIELD // 4, COUNT, FIELD // 4 + COUNT, block.F)
+        return _realigned(data, start + BYTE % 4, BYTE // 4, COUNT, L.room - BYTE % 4, F)
+
+
+@triton.jit
+def _some_bytes(
+    data: tl.tensor, start: tl.tensor, BYTE: tl.constexpr, SIZE: tl.constexpr, L: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
+    """A word whose lowest bytes are the SIZE at `start + BYTE`. Neighbouring calls share their loads."""
+    if L.alignment < 4 and _gcd(L.alignment, BYTE) >= SIZE:  # they lie in one aligned word
+        return bytes_at(data, start + BYTE, F)
+    else:
+        low = words_at(data, start, BYTE // 4 * 4, 1, L, F)
+        if BYTE % 4 + SIZE > 4:
+            return _funnel(low, words_at(data, start, BYTE // 4 * 4 + 4, 1, L, F), BYTE % 4 * 8)
+        else:
+            return low >> BYTE % 4 * 8
 
 
 @triton.jit
 def _realigned(
-    aligned: tl.tensor, skew: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, END: tl.constexpr, F: tl.constexpr
+    data: tl.tensor, start: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, ROOM: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
-    """COUNT words that start `skew` bytes into word FIRST after `aligned`, each cut out of two aligned ones."""
+    """COUNT words from word FIRST after `start`, each cut out of two aligned ones. The block ends ROOM bytes on."""
     if COUNT > 1:
-        first = _realigned(aligned, skew, FIRST, COUNT // 2, END, F)
-        return concatenate(first, _realigned(aligned, skew, FIRST + COUNT // 2, COUNT // 2, END, F))
+        first = _realigned(data, start, FIRST, COUNT // 2, ROOM, F)
+        return concatenate(first, _realigned(data, start, FIRST + COUNT // 2, COUNT // 2, ROOM, F))
     else:
-        following = aligned + 4 * (FIRST + 1)
-        if FIRST + 1 == END:  # with no skew this word is not needed, and may lie past the tensor's end
-            following -= (skew == 0).to(tl.int32) * 4
-        low = load_words(aligned + 4 * FIRST, 1, 4, F).to(tl.uint32, bitcast=True).to(tl.int64)
-        return ((load_words(following, 1, 4, F).to(tl.int64) << 32 | low) >> 8 * skew).to(tl.int32)
+        LEFT: tl.constexpr = ROOM - 4 * FIRST
+        aligned, skew = data + (start >> 2) * 4, (start & 3).to(tl.int32)
+        low = load_words(aligned + 4 * FIRST, 1, 4, F)
+        if LEFT == 1:
+            return low >> 8 * skew
+        else:
+            following = aligned + 4 * (FIRST + 1)
+            if LEFT <= 4:  # where the block ends in this word, the next may lie past the tensor's end
+                following -= (skew <= 4 - LEFT).to(tl.int32) * 4
+            return _funnel(low, load_words(following, 1, 4, F), 8 * skew)
+
+
+@triton.jit
+def _funnel(low: tl.tensor, high: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return ((high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)) >> shift).to(tl.int32)
+
+
+@triton.jit
+def _shifted(words: tl.tensor, column: tl.tensor, SHIFT: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    if _length(L.shift_terms):
+        # Runs that differ only in SHIFT then share the first shift, unless that could be negative.
+        if _goes_back(L.shift_terms):
+            return words >> _plus_terms(SHIFT, column, L.shift_terms)
+        else:
+            return words >> _plus_terms(0, column, L.shift_terms) >> SHIFT
+    elif SHIFT:
+        return words >> SHIFT
+    else:
+        return words
+
+
+@triton.jit
+def _plus_terms(total: tl.tensor, column: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
+    for TERM in tl.static_range(_length(TERMS)):
+        total = total + (column >> _item(TERMS, TERM, 0) & _item(TERMS, TERM, 1)) * _item(TERMS, TERM, 2)
+    return total
+
+
+@triton.constexpr_function
+def _gcd(a: int, b: int) -> int:
+    return math.gcd(a, b)
+
+
+@triton.constexpr_function
+def _length(terms: Any) -> int:
+    return len(terms)
+
+
+@triton.constexpr_function
+def _item(terms: Any, term: int, place: int) -> int:
+    return terms[term][place]
+
+
+@triton.constexpr_function
+def _goes_back(terms: Any) -> bool:
+    return any(term[2] < 0 for term in terms)

@@ -1,10 +1,12 @@
 """From codes to floats, without the hardware's slow integer conversion."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from lowbit.triton_kernels.formats.registers import interleave4
-from lowbit.triton_kernels.interpreter import twin_of
+from lowbit.triton_kernels.interpreter import take_on_host, twin_of
 
 
 @triton.jit
@@ -77,29 +79,66 @@ def _signed_bytes(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def look_up(entry: tl.constexpr, table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """`entry(table, index % 16)`. Each lane of a warp holds one entry, and a shuffle fetches it from there."""
+def widen_float(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The float in the low bits of a word, as float32."""
+    if DTYPE == "float32":
+        return word.to(tl.float32, bitcast=True)
+    elif DTYPE == "bfloat16":
+        return (word << 16).to(tl.float32, bitcast=True)
+    elif DTYPE == "float16":
+        return word.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif DTYPE == "float8_e5m2":
+        return widen_float(word << 8, "float16")
+    else:  # with its exponent and mantissa in a float16's lowest places, E4M3 is 2^8 too small
+        return tl.where(word & 127 == 127, float("nan"), 256.0 * widen_float(word << 24 >> 17 & 0xBF80, "float16"))
+
+
+@triton.jit
+def look_up(entry: tl.constexpr, block: tl.tuple, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """`entry(block, index % 2**N.width, N)`. Each lane of a warp holds one entry, and a shuffle fetches it."""
     lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, is_pure=True, pack=1)
-    # A shuffle reads five bits of the index. The table repeats over the 32 lanes, so the fifth does not matter.
+    # A shuffle reads five bits of the index. The table repeats over the 32 lanes, so those above the code do no harm.
+    own = entry(block, lane & N.mask, N)
     return tl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", [entry(table, lane & 15), index], tl.float32, True, 1
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", [own, index], tl.float32, True, 1
     )
 
 
 @twin_of(look_up)
 @triton.jit
-def _look_up(entry: tl.constexpr, table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return entry(table, index & 15)
+def _look_up(entry: tl.constexpr, block: tl.tuple, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    return entry(block, index & N.mask, N)
+
+
+@triton.jit
+def constant_entry(N: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    """From the float32 table `N.table`, which is compiled into the kernel so that no launch has to bring it."""
+    address = tl.inline_asm_elementwise(_table_code(N), "=l", [], tl.int64, is_pure=True, pack=1)
+    return gather(address.to(tl.pointer_type(tl.float32)), index)
+
+
+@twin_of(constant_entry)
+@triton.jit
+def _constant_entry(N: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    return take_on_host(N.table.value, index)
+
+
+@triton.constexpr_function
+def _table_code(number: Any) -> str:
+    words = memoryview(number.table.value).cast("I").tolist()
+    return f"{{.global .align 4 .b32 table[{len(words)}] = {{{', '.join(map(hex, words))}}}; mov.u64 $0, table;}}"
 
 
 @triton.jit
 def gather(table: tl.tensor, index: tl.tensor, PINNED: tl.constexpr = False) -> tl.tensor:
-    """`table[index]`, with bytes as int32. Unlike `tl.load`, it is never staged or relaid.
+    """`table[index]`, with integers as int32. Unlike `tl.load`, it is never staged or relaid.
 
     If PINNED it is not moved down to its first use either.
     """
     if table.dtype.element_ty == tl.uint8:
         return tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [table + index], tl.int32, not PINNED, 1)
+    elif table.dtype.element_ty == tl.uint16:
+        return tl.inline_asm_elementwise("ld.global.u16 $0, [$1];", "=r,l", [table + index], tl.int32, not PINNED, 1)
     elif table.dtype.element_ty == tl.int32:
         return tl.inline_asm_elementwise("ld.global.s32 $0, [$1];", "=r,l", [table + index], tl.int32, not PINNED, 1)
     else:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.formats.conversions import bytes_under
+from lowbit.triton_kernels.formats.conversions import bytes_under, rounded_product
 
 SPAN = tl.constexpr(256)  # kernels walk along a row in spans of this many weights, the largest block
 
@@ -15,6 +15,7 @@ class Place(NamedTuple):
 
     `column` differs between threads, and the constant STEP between the runs of one thread. The two share no bit, so an
     address splits the same way, and the compiler merges the loads that a thread's runs have in common.
+    For runs of 16, `column` never has the bit `F.partner`.
     """
 
     row: tl.tensor  # int64 [threads, rows, 1]
@@ -38,22 +39,29 @@ class Run(NamedTuple):
 @triton.jit
 def decode(w: tl.tuple, at: Place, F: tl.constexpr) -> tl.tensor:
     """A run's weights in float32, bit for bit."""
-    run = F.read(w, at, F)
-    if F.small_codes:
-        return (bytes_under(run.codes, 0x43, tl.float32) - (128.0 + F.zero)) * run.scale - run.minimum
+    return _weights(F.read(w, at, F), F)
+
+
+@triton.jit
+def _weights(run: Run, F: tl.constexpr) -> tl.tensor:
+    values = bytes_under(run.codes, 0x43, tl.float32) - (128.0 + F.zero) if F.small_codes else run.codes
+    if not F.has_minimum:
+        return values * run.scale
+    elif F.exact:
+        return values * run.scale - run.minimum
     else:
-        return run.codes * run.scale
+        return rounded_product(values, run.scale) - run.minimum
 
 
 @triton.jit
 def weights_for_product(run: Run, F: tl.constexpr) -> tl.tensor:
     """As `decode` in fewer instructions, but a zero may change its sign, and an Inf become NaN."""
-    if F.small_codes:
+    if F.small_codes and F.exact:
         # A byte q is the subnormal float16 q / 2^24. No product here needs rounding.
         codes = bytes_under(run.codes, 0, tl.float16).to(tl.float32)
         return codes * (run.scale * 2.0**24) - (run.minimum if F.has_minimum else run.scale * F.zero)
     else:
-        return run.codes * run.scale
+        return _weights(run, F)
 
 
 @triton.jit

@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 
 from lowbit.tensor import QuantizedTensor
-from lowbit.triton_kernels.formats.bitsandbytes import scale_from, scale_parts, table_values
 from lowbit.triton_kernels.formats.blocks import Block
-from lowbit.triton_kernels.formats.registers import load_words
+from lowbit.triton_kernels.formats.readers import read_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run
+from lowbit.triton_kernels.formats.sides import load_sides
 from lowbit.triton_kernels.ptx.hopper import end_copy_group, start_copy, sync_warp
 from lowbit.triton_kernels.runtime.plan import Plan
 
+STAGED_UNIT = 32  # rows are a multiple of this many weights
 LONGEST_ROW = 2**22  # so that offsets within a program's rows fit 32 bits
 
 
@@ -43,12 +44,12 @@ class Staged(NamedTuple):
 
 def can_stage(plan: Plan, w: QuantizedTensor) -> bool:
     k = w.shape[-1]
-    return 0 < k <= LONGEST_ROW and k % 32 == 0 and plan.hopper
+    return 0 < k <= LONGEST_ROW and k % STAGED_UNIT == 0 and plan.hopper
 
 
 @triton.jit
 def source_of(w: tl.tuple, first_row: tl.tensor, nbytes: tl.tensor, F: tl.constexpr) -> Source:
-    row_bytes = w.k // F.block_size * F.block_bytes if F.overhang else w.k // SPAN * F.span_bytes
+    row_bytes = w.k // F.unit * (F.unit // F.block_size * F.block_bytes)
     start = first_row * row_bytes
     size = tl.minimum(nbytes - (start & -16), 2**31 - 16).to(tl.int32)
     return Source(w.data + (start & -16), (start & 15).to(tl.int32), row_bytes, size)
@@ -87,36 +88,33 @@ def copy_span(
 
 @triton.jit
 def scales_ahead(w: tl.tuple, rows: tl.tuple, column: tl.tensor, F: tl.constexpr) -> tl.tuple:
-    """The scales that lie outside `data`, for two rows of w, at `column` and half a span further on."""
-    if F.has_blocks:
-        return ((), ()), ((), ())
-    else:
-        halves = tl.minimum(column, w.k - 32), tl.minimum(column + SPAN // 2, w.k - 32)
-        return (
-            [scale_parts(w, rows[0] * w.k + half >> w.block_shift, True) for half in halves],
-            [scale_parts(w, rows[1] * w.k + half >> w.block_shift, True) for half in halves],
-        )
+    """The numbers that lie outside `data`, for two rows of w: of the pair of runs at `column`, and half a span on."""
+    return (
+        (_sides_of_pair(w, rows[0], column, F), _sides_of_pair(w, rows[0], column + SPAN // 2, F)),
+        (_sides_of_pair(w, rows[1], column, F), _sides_of_pair(w, rows[1], column + SPAN // 2, F)),
+    )
 
 
 @triton.jit
-def read_staged_blocks(staged: Staged, at: Place, F: tl.constexpr) -> Run:
-    start = (_offset(staged.source, at.row, at.span, F) & 15) + _block_in_span(staged, at, F) * F.block_bytes
-    address = staged.address + at.row * F.pitch
-    return F.decode(Block(address, start, at.column % F.block_size, at.STEP % F.block_size, at.LENGTH, F), F)
+def _sides_of_pair(w: tl.tuple, row: tl.tensor, column: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """One entry if the two runs share their numbers, and otherwise two."""
+    loaded: tl.tuple = ()
+    if F.sides:
+        for STEP in tl.static_range(0, 1 if F.side_columns > F.partner else 2 * F.partner, F.partner):
+            in_last_block = w.k - F.block_size + (column + STEP) % F.block_size
+            loaded += (load_sides(w, row, tl.minimum(column + STEP, in_last_block), F, True),)
+    return loaded
 
 
 @triton.jit
-def read_staged_tables(staged: Staged, at: Place, F: tl.constexpr) -> Run:
-    """For runs of 16 whose `column` is a multiple of 32."""
-    start = _block_in_span(staged, at, F) * F.block_bytes + at.STEP % 32 * F.bits // 8
-    codes = load_words(staged.address + at.row * F.pitch + start, F.bits // 2, 2 * F.bits, F)
-    return Run(table_values(staged.w, codes, F), scale_from(staged.w, staged.scale), 0.0)
-
-
-@triton.jit
-def _block_in_span(staged: Staged, at: Place, F: tl.constexpr) -> tl.tensor:
+def read_staged(staged: Staged, at: Place, F: tl.constexpr) -> Run:
     block = at.column // F.block_size + at.STEP // F.block_size
-    return tl.minimum(block, (staged.w.k - at.span * SPAN) // F.block_size - 1) if F.overhang else block
+    if F.overhang:
+        block = tl.minimum(block, (staged.w.k - at.span * SPAN) // F.block_size - 1)
+    start = (_offset(staged.source, at.row, at.span, F) & 15) + block * F.block_bytes
+    sides = staged.scale[at.STEP // F.partner % len(staged.scale)] if F.sides else ()
+    address = staged.address + at.row * F.pitch
+    return read_run(Block(staged.w, address, start, at.column, sides, at.STEP, at.LENGTH, F), F)
 
 
 @triton.jit

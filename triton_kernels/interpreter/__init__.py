@@ -3,6 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import triton.language as tl
+
+from lowbit.triton_kernels.runtime.triton_private import TensorHandle
+
 TWINS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -14,3 +19,10 @@ def twin_of(intrinsic: Any) -> Callable[[Any], Any]:
         return twin
 
     return register
+
+
+def take_on_host(table: bytes, index: Any) -> Any:
+    """For a twin: entries of a float32 table that is not among the launch's buffers."""
+    return tl.tensor(
+        TensorHandle(np.frombuffer(table, np.float32)[index.handle.data], tl.float32), index.to(tl.float32).type
+    )

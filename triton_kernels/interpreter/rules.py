@@ -29,7 +29,8 @@ def _arithmetic(function: np.ufunc) -> Rule:
     def rule(result: tl.tensor, *operands: Any, **named: Any) -> Compute | None:
         if named or len(operands) != 2 or not _like_numpy(result, *operands):
             return None
-        return functools.partial(function, dtype=result.handle.data.dtype, casting="unsafe")
+        dtype = bool if result.dtype == tl.int1 else result.handle.data.dtype  # Triton holds some masks as int32
+        return functools.partial(function, dtype=dtype, casting="unsafe")
 
     return rule
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lowbit.arrays import cdiv
+from lowbit.formats import BlockFormat, Int, Table
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats.staging import can_stage
 from lowbit.triton_kernels.matmul import clustered, cuda_cores, few_rows, slabs, staged, tiled
@@ -27,11 +28,12 @@ class FewRowsRange(NamedTuple):
     max_batch: int
 
 
-# Where `few_rows` is the fastest on Hopper. It starts more slowly than the others, but handles many bit fields better.
+# Where `few_rows` is the fastest on Hopper, by the bits in a code. It starts more slowly than the others, and only
+# makes up for that in formats whose sub-scales are split over bit fields.
 FEW_ROWS_ON_HOPPER = {
-    "q3_k": FewRowsRange(3 * 2**23, 3 * 2**23, 2),
-    "q4_k": FewRowsRange(2**24, 2**22, 8),
-    "q5_k": FewRowsRange(2**24, 2**22, 4),
+    3: FewRowsRange(3 * 2**23, 3 * 2**23, 2),
+    4: FewRowsRange(2**24, 2**22, 8),
+    5: FewRowsRange(2**24, 2**22, 4),
 }
 
 
@@ -90,23 +92,31 @@ def _tile_kernel(usable: set[str], rows: int) -> str:
 def _few_rows_is_fastest(plan: Plan, w: QuantizedTensor, m: int, weights: int) -> bool:
     if not can_stage(plan, w):
         return m > 1
-    if (limits := FEW_ROWS_ON_HOPPER.get(w.format)) is None:
+    limits = FEW_ROWS_ON_HOPPER.get(w.declaration.values.width)
+    if limits is None or not _has_split_sub_scales(w.declaration):
         return False
     return m <= limits.max_batch and weights >= (limits.min_weights_batch_2_to_4 if 2 <= m <= 4 else limits.min_weights)
 
 
 def _max_fused_rows(plan: Plan, w: QuantizedTensor, weights: int) -> int:
     """Past these rows of 16-bit x, decoding the weights once beats decoding them again for each tile of rows."""
-    if not can_stage(plan, w) or w.format == "int8" or weights < 2**23:
+    values = w.declaration.values
+    loads_each_value = isinstance(values, Table) and values.table.size > 32
+    if not can_stage(plan, w) or loads_each_value or weights < 2**23:
         return MAX_FUSED_ROWS
-    return 512 if w.format in ("q4_k", "q5_k") and weights >= 2**24 else 256
+    is_cheap = _has_split_sub_scales(w.declaration) and w.declaration.block_bytes % 16 == 0  # few, wide loads
+    return 512 if is_cheap and weights >= 2**24 else 256
+
+
+def _has_split_sub_scales(format: BlockFormat) -> bool:
+    return format.sub_scale is not None and len(format.sub_scale.pieces) > 1
 
 
 def _cuda_cores(w: QuantizedTensor, tokens: int, overlap: bool = False) -> Choice:
     long_rows = w.shape[-1] > 1024
     tile = f"cuda_cores, tokens {tokens}, {'long' if long_rows else 'short'} k"
-    if tokens == 1 and long_rows and w.format == "q8_0":
-        tile += ", q8_0"
+    if tokens == 1 and long_rows and isinstance(values := w.declaration.values, Int) and values.width == 8:
+        tile += ", 8-bit codes"
     return Choice(partial(cuda_cores.multiply, tokens=tokens, tile_name=tile, overlap=overlap), tokens)
 
 

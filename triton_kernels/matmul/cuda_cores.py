@@ -109,7 +109,8 @@ def _shrunk_dot(run: Run, x: tl.tensor, F: tl.constexpr) -> tl.tensor:
             dot = _dot(biased, inputs) - (128.0 + F.zero) * inputs_sum
         return run.scale * dot - run.minimum * inputs_sum if F.has_minimum else run.scale * dot
     else:
-        return run.scale * _dot(run.codes, inputs * SHRINK)
+        product = run.scale * _dot(run.codes, inputs * SHRINK)
+        return product - run.minimum * tl.sum(inputs * SHRINK, 3) if F.has_minimum else product
 
 
 @triton.jit

@@ -37,20 +37,21 @@ MAX_TOKENS_WITH_LONG_RUNS = 4
 def max_tokens(w: QuantizedTensor) -> int:
     """0 for a format without small integer codes. Short runs of unaligned blocks would take too many loads."""
     F = decoder(w.format, 0, 256)
-    return 0 if not F.small_codes.value else 16 if F.alignment.value == 16 else MAX_TOKENS_WITH_LONG_RUNS
+    short_runs = F.alignment.value == 16 and F.sub_block_size.value >= 32
+    return 0 if not F.small_codes.value else 16 if short_runs else MAX_TOKENS_WITH_LONG_RUNS
 
 
 def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output) -> None:
     (n, k), x, F = w.shape, aligned_rows(plan, x), decoder(w.format, 0, 256)
     m, tiles, aligned = x.shape[0], cdiv(n, 16), F.alignment.value == 16
     if m <= MAX_TOKENS_WITH_LONG_RUNS:
-        length, groups = 16, 2 if F.sub_block_size.value == 32 and F.partner.value >= 32 else 4
+        length, groups = 16, 2 if F.sub_block_size.value >= 32 and F.partner.value >= 32 else 4
     else:
         length, groups = 8, 1
     columns = 8 if m * groups <= 8 else 16
     # More warps can pay while all programs still fit on the card at once.
     one_wave = columns == 8 and k >= 2048 and tiles <= 2 * plan.gpu.sms
-    staged = not aligned and can_stage(plan, w)
+    staged = not aligned and can_stage(plan, w) and not F.sides.value
     tile = tiles_for(plan.gpu.capability)[
         f"few_rows, columns {columns}" + ", staged" * staged + ", one wave" * one_wave
     ]

@@ -1,4 +1,4 @@
-"""`dequantize` is exact."""
+"""`dequantize` is exact. It is held to the format's oracle, and without one to the reference."""
 
 import math
 
@@ -10,7 +10,10 @@ from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import draw_weights, whole_blocks
 from lowbit.conformance.roundings import SMALLEST_NORMAL
-from lowbit.formats import BLOCK_FORMATS, FORMATS, TABLE_FORMATS
+from lowbit.formats import FORMATS, BlockFormat
+from lowbit.formats.groups import spread
+from lowbit.formats.nodes import Stored
+from lowbit.formats.numpy_parts import read_part
 from lowbit.tensor import QuantizedTensor
 
 MATRICES = ((3, 23), (5, 96), (7, 1040), (2, 4352))
@@ -23,7 +26,7 @@ def cases(draw: Draw) -> Arguments:
     out_dtype = draw.in_turn(*FLOAT_DTYPES)
     scales = draw.in_turn("any", "any", "typical")
     # How a nested scale is rounded shows only in float32, in a few of many typical scales. Chance would seldom do.
-    nested = draw.index < COUNT and draw.format in TABLE_FORMATS and out_dtype == np.float32
+    nested = draw.index < COUNT and FORMATS[draw.format].flat and out_dtype == np.float32
     shapes = OTHER_SHAPES if form == "other" else MATRICES
     *outer, k = draw.one_of(*(shape for shape in shapes if not nested or math.prod(shape) > 4096))
     w = draw_weights(draw, (*outer, whole_blocks(draw.format, k)), "typical" if nested else scales, nested=nested)
@@ -36,29 +39,46 @@ def cases(draw: Draw) -> Arguments:
 
 
 def expect(w: QuantizedTensor, out_dtype: np.dtype, rows: np.ndarray | None = None) -> list[tuple[Expected]]:
-    value, unspecified = widen(evaluate(ref.dequantize, w)), subnormal_scales(w)
+    format = w.declaration
+    with np.errstate(all="ignore"):
+        value = widen(evaluate(ref.dequantize, w) if format.oracle is None else format.oracle(w))
+        if value.shape != w.shape:
+            raise ValueError(f"the oracle of {w.format} gave shape {list(value.shape)} for {w}.")
+        value, unspecified = np.where(np.abs(value) < SMALLEST_NORMAL, 0, value), subnormal_scales(w)
     if rows is not None:
         inside = (rows >= 0) & (rows < w.shape[0])
         # One more row, of zeros, stands for every index out of range.
         chosen = np.where(inside, rows, w.shape[0])
         value, unspecified = (np.pad(array, [(0, 1), (0, 0)])[chosen] for array in (value, unspecified))
     # The reference flushes a subnormal product, and a kernel need not.
-    bound = np.where(value == 0, SMALLEST_NORMAL, 0) if w.format in TABLE_FORMATS else 0.0
+    is_tiny = np.abs(value) <= (0 if format.minimum is None else 2.0**-100)
+    bound = np.where(is_tiny, SMALLEST_NORMAL, 0) if _reaches_subnormals(format) else 0.0
     return [(Expected(value, out_dtype, bound, unspecified=unspecified),)]
 
 
 def subnormal_scales(w: QuantizedTensor) -> np.ndarray:
-    """The weights whose stored scale is a float32 subnormal, which a backend may flush."""
-    if w.format == "mxfp4":
-        tiny, span = w.arrays["data"].reshape(-1, BLOCK_FORMATS["mxfp4"].block_bytes)[:, 0] < 2, w.block_size
-    elif w.format in TABLE_FORMATS:
-        scales = np.abs(widen(w.arrays["nested_absmax" if w.nested_block_size else "absmax"]))
-        tiny, span = (scales > 0) & (scales < SMALLEST_NORMAL), w.block_size * (w.nested_block_size or 1)
-    else:
-        return np.zeros(w.shape, bool)
-    return tiny[np.arange(np.prod(w.shape, dtype=int)) // span].reshape(w.shape)
+    """The weights whose stored factor, or product of two, is a float32 subnormal, which a backend may flush."""
+    format, found = w.declaration, np.zeros(w.shape, bool)
+    if format.flat:
+        tiny = _is_subnormal(widen(w.arrays["nested_absmax" if w.nested_block_size else "absmax"]))
+        return tiny[np.arange(found.size) // (w.block_size * (w.nested_block_size or 1))].reshape(w.shape)
+    for kind in ("scale", "minimum"):
+        product = np.ones(())
+        for role, number in format.factors.items():
+            if role.endswith(kind) and isinstance(number, Stored):
+                factor = spread(widen(read_part(w, role)), format.extent(number), w.shape)
+                product = product * factor
+                found |= _is_subnormal(factor) | _is_subnormal(product)
+    return found
 
 
-DEQUANTIZE = Op(
-    "dequantize", cases, expect, count=COUNT, formats=tuple(FORMATS), axes={"w": "outer n k", "rows": "a b"}
-)
+def _is_subnormal(x: np.ndarray) -> np.ndarray:
+    return (x != 0) & (np.abs(x) < SMALLEST_NORMAL)
+
+
+def _reaches_subnormals(format: BlockFormat) -> bool:
+    parts = (format.scale, format.sub_scale, format.values)
+    return math.prod(part.smallest for part in parts if part is not None) < SMALLEST_NORMAL or format.flat
+
+
+DEQUANTIZE = Op("dequantize", cases, expect, count=COUNT, formats=FORMATS, axes={"w": "outer n k", "rows": "a b"})

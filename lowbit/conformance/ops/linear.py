@@ -11,7 +11,7 @@ from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import draw_weights, whole_blocks
 from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL, TF32X3_ERROR
-from lowbit.formats import FORMATS, TABLE_FORMATS
+from lowbit.formats import FORMATS
 from lowbit.ref.formats import factors
 from lowbit.ref.linear import formula
 from lowbit.tensor import QuantizedTensor
@@ -48,7 +48,7 @@ def cases(draw: Draw) -> Arguments:
     regime = draw.in_turn(*REGIMES)
     kind = draw.in_turn("exact", "finite", "non-finite")
     dtypes, batches, matrices = EMPTY if draw.index >= len(REGIMES) and draw.chance(0.05) else regime
-    if draw.format in TABLE_FORMATS:
+    if FORMATS[draw.format].flat:
         matrices = [*matrices, (7, 23)]  # more often, since only these formats can end a row in mid-block
     (n, k), dtype = draw.one_of(*matrices), draw.one_of(*dtypes)
     x, w = _operands(draw, draw.one_of(*batches), (n, whole_blocks(draw.format, k)), dtype, kind)
@@ -115,14 +115,14 @@ def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> li
     """The result with exact weights and, for 16-bit activations, with each rounding of them that is allowed."""
     dtype, (n, k) = x.dtype, (math.prod(w.shape[:-1]), w.shape[-1])
     values, scales, minima = (widen(part).reshape(n, k) for part in evaluate(factors, w))
-    decoded = widen((scales * values - minima).astype(np.float32))
+    decoded = widen((widen((scales * values).astype(np.float32)) - minima).astype(np.float32))
     x, bias = widen(x), np.zeros(n) if bias is None else widen(bias)
 
     def rounded(array: np.ndarray) -> np.ndarray:
         return widen(array.astype(dtype))
 
     spoilt_rows = ~np.isfinite(x).all(axis=-1, keepdims=True)
-    non_finite = spoilt_rows | ~np.isfinite(scales + minima).all(axis=-1) | ~np.isfinite(bias)
+    non_finite = spoilt_rows | ~np.isfinite(values + scales + minima).all(axis=-1) | ~np.isfinite(bias)
     too_large = ~np.isfinite(rounded(decoded)).all(axis=-1)
     x, bias, values, scales, minima, decoded = map(_finite, (x, bias, values, scales, minima, decoded))
     unspecified = (too_large | (np.abs(x) @ np.abs(decoded).T >= LARGEST_SPECIFIED_SUM)) & ~non_finite
@@ -133,10 +133,10 @@ def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> li
         bound = _bound(x, bias, terms, code_bias, scales, product_error)
         return Expected(evaluate(formula, x, weights, bias), dtype, bound, non_finite, unspecified)
 
-    has_table = w.format in TABLE_FORMATS
+    has_table = w.declaration.has_own_code or bool((w.declaration.code % 1).any())  # of values that are not integers
     permitted = [result(decoded, [scales * values, minima], 0 if has_table else CODE_BIAS[dtype.name])]
     if dtype != np.float32:
-        options = [rounded(decoded), scales * rounded(values)] if has_table else [rounded(decoded)]
+        options = [rounded(decoded), scales * rounded(values) - minima] if has_table else [rounded(decoded)]
         permitted += [result(weights, [weights]) for weights in map(_finite, options)]
     return permitted
 
@@ -176,7 +176,7 @@ def _finite(array: np.ndarray) -> np.ndarray:
 
 AXES = {"x": "outer rows k", "w": "n k", "bias": "n"}
 EXPERT_AXES = {"x": "tokens k|tokens top_k k", "experts": "tokens top_k", "w": "n_experts n k"}
-LINEAR = Op("linear", cases, expect, count=len(REGIMES), formats=tuple(FORMATS), axes=AXES, takes_out=True)
+LINEAR = Op("linear", cases, expect, count=len(REGIMES), formats=FORMATS, axes=AXES, takes_out=True)
 EXPERT_LINEAR = Op(
-    "expert_linear", expert_cases, expect_experts, count=len(EXPERT_REGIMES), formats=tuple(FORMATS), axes=EXPERT_AXES
+    "expert_linear", expert_cases, expect_experts, count=len(EXPERT_REGIMES), formats=FORMATS, axes=EXPERT_AXES
 )

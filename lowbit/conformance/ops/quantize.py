@@ -11,43 +11,48 @@ from lowbit.conformance.op import Arguments, Expected, Op
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import whole_blocks
 from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL
-from lowbit.formats import BLOCK_FORMATS, DEFAULT_TABLE_BLOCK_SIZE, FORMATS, TABLE_BLOCK_SIZES, TABLE_FORMATS
-from lowbit.ops.quantize import SEARCHED_FORMATS
-from lowbit.ref.formats import factors, table_scales
-from lowbit.ref.ggml_blocks import PACKINGS
-from lowbit.ref.rounding import SMALLEST_HALF
+from lowbit.formats import FORMATS, BlockFormat, Float
+from lowbit.formats.declaration import ABSMAX_BLOCK_SIZES, DEFAULT_ABSMAX_BLOCK_SIZE
+from lowbit.formats.groups import Groups
+from lowbit.formats.nodes import Extent
+from lowbit.formats.numpy_parts import read_part
+from lowbit.ops.quantize import format_options
+from lowbit.ref.formats import factors
+from lowbit.ref.quantizers.levels import Levels
 from lowbit.tensor import QuantizedTensor
 
 MATRIX, OTHER_SHAPES = (9, 1043), ((2, 3, 23), (4097,), (0, 32))
 SEARCHED_SHAPE = (9, 512)  # only one, since a search takes seconds to compile
 COUNT = 3
-LARGEST_HALF = 65504.0
 FORM = "(format number, block size, nested block size, *shape)"
 
 
 def cases(draw: Draw) -> Arguments:
+    format = FORMATS[draw.format]
     dtype: Any = draw.in_turn(*FLOAT_DTYPES)
     special_blocks, nested = draw.in_turn(True, True, False), draw.in_turn(False, True, False)
     *outer, k = draw.in_turn(MATRIX, MATRIX, draw.one_of(*OTHER_SHAPES))
-    shape = SEARCHED_SHAPE if draw.format in SEARCHED_FORMATS else (*outer, whole_blocks(draw.format, k))
+    shape = SEARCHED_SHAPE if format.takes_importance else (*outer, whole_blocks(draw.format, k))
     options: Arguments = {}
-    if draw.format in TABLE_FORMATS:
-        block_size = draw.one_of(32, 64, draw.one_of(*TABLE_BLOCK_SIZES))
+    if format.flat:
+        block_size = draw.one_of(32, 64, draw.one_of(*ABSMAX_BLOCK_SIZES))
         if nested and draw.index < COUNT:
             # A bad block spoils its second-level block, so it comes exactly when there is another to check.
             shape, block_size = MATRIX, draw.one_of(32, 64)
-            special_blocks = math.prod(shape) > block_size * TABLE_FORMATS[draw.format].nested_block_size(block_size)
+            *_, group = format_options("quantize", "x", np.empty(0), format.name, block_size, True, None)
+            special_blocks = math.prod(shape) > block_size * (group or 0)
         options = {"block_size": block_size, "nested": nested}
         if draw.chance(0.3):  # unsorted, and with repeated entries
-            entries = len(TABLE_FORMATS[draw.format].code)
-            options["code"] = draw.floats([entries], np.float32, texture=draw.one_of("normal", "ties"), scale=0.5)
+            options["code"] = draw.floats(
+                format.code.shape, np.float32, texture=draw.one_of("normal", "ties"), scale=0.5
+            )
     else:
-        block_size = BLOCK_FORMATS[draw.format].block_size
-        if draw.format in SEARCHED_FORMATS and draw.chance(0.4):
+        block_size = format.block_size
+        if format.takes_importance and draw.chance(0.4):
             options["importance"] = np.abs(draw.floats([shape[-1]], np.float32, texture=draw.one_of("wide", "ties")))
     x = draw.floats(shape, dtype, scale=draw.one_of(1.0, 0.02, 2.0**-13))
     if special_blocks:
-        x = _with_special_blocks(draw, x, block_size, nested and draw.format in TABLE_FORMATS)
+        x = _with_special_blocks(draw, x, block_size, nested and format.flat)
     return {"x": x, "format": draw.format, **options}
 
 
@@ -73,16 +78,16 @@ def _with_special_blocks(draw: Draw, x: np.ndarray, block_size: int, nested: boo
 
 def observe(w: QuantizedTensor, arguments: Arguments) -> tuple[np.ndarray, ...]:
     form = _form(w.format, w.shape, w.block_size, w.nested_block_size)
-    if w.format in TABLE_FORMATS:
-        return form, _entries(w, arguments), evaluate(table_scales, w)
+    if w.declaration.flat:
+        return form, _entries(w, arguments), read_part(w, "scale")
     decoded = evaluate(ref.dequantize, w)
-    if w.format not in SEARCHED_FORMATS:
+    if not w.declaration.takes_importance:
         return form, decoded
     x, importance = widen(arguments["x"]), widen(arguments.get("importance", np.ones(w.shape[-1])))
-    finite = _blocks(np.isfinite(decoded), w.block_size)
+    finite, inside = _groups(np.isfinite(decoded), w.declaration), _groups(np.ones(w.shape), w.declaration)
     with np.errstate(all="ignore"):
-        weights = _blocks(np.broadcast_to(importance, x.shape), w.block_size) + SMALLEST_NORMAL
-        error = np.sqrt(np.average(_blocks(decoded - x, w.block_size) ** 2, axis=1, weights=weights))
+        weights = _groups(np.broadcast_to(importance, x.shape), w.declaration) + SMALLEST_NORMAL * inside
+        error = np.sqrt(np.average(_groups(decoded - x, w.declaration) ** 2, axis=1, weights=weights))
         return form, finite.sum(axis=1, dtype=np.int32), np.where(finite.any(axis=1), error, 0).astype(np.float32)
 
 
@@ -101,22 +106,22 @@ def _entries(w: QuantizedTensor, arguments: Arguments) -> np.ndarray:
 
 
 def expect(x: np.ndarray, format: str, **options: Any) -> list[tuple[Expected, ...]]:
-    if format in TABLE_FORMATS:
+    found = FORMATS[format]
+    if found.flat:
         return [_expect_table(x, format, **options)]
-    block_size = BLOCK_FORMATS[format].block_size
-    form = Expected(_form(format, x.shape, block_size, None), np.int64, name=FORM)
-    peaks = np.abs(_blocks(widen(x), block_size)).max(axis=1)
-    if format in SEARCHED_FORMATS:
-        return [(form, *_expect_search(peaks, format))]
-    value = widen(evaluate(ref.dequantize, evaluate(ref.quantize, x, format=format)))
-    bad = _per_weight(~np.isfinite(peaks), block_size, x) | ~np.isfinite(value)
+    form = Expected(_form(format, x.shape, found.block_size, None), np.int64, name=FORM)
+    peaks = np.abs(_groups(widen(x), found)).max(axis=1)
+    if found.takes_importance:
+        return [(form, *_expect_search(peaks, _groups(np.ones(x.shape, int), found).sum(axis=1), found))]
+    value, groups = widen(evaluate(ref.dequantize, evaluate(ref.quantize, x, format=format))), Groups(found, x.shape)
+    bad = groups.join(np.repeat(~np.isfinite(peaks), math.prod(groups.tile)), Extent(1, 1)) | ~np.isfinite(value)
     return [(form, Expected(value, np.float32, non_finite=bad, name="decoded"))]
 
 
 def _expect_table(
     x: np.ndarray,
     format: str,
-    block_size: int = DEFAULT_TABLE_BLOCK_SIZE,
+    block_size: int = DEFAULT_ABSMAX_BLOCK_SIZE,
     nested: bool = False,
     code: np.ndarray | None = None,
 ) -> tuple[Expected, ...]:
@@ -134,7 +139,7 @@ def _expect_table(
         # The mean may be summed in any order. Moving it moves the second level's centre, scale and entries.
         mean_error = (len(absmax) + 2) * (FLOAT32_ROUNDING * widen(w.arrays["offset"]) + SMALLEST_NORMAL)
         roundings = 8 * FLOAT32_ROUNDING * (_blocks(absmax, group).max(axis=1).repeat(group)[: len(absmax)])
-        bound = np.abs(widen(evaluate(table_scales, w)) - absmax) + 8 * mean_error + roundings
+        bound = np.abs(widen(read_part(w, "scale")) - absmax) + 8 * mean_error + roundings
         bad = _blocks(bad, group).any(axis=1).repeat(group)[: len(absmax)]
     return (
         Expected(_form(format, x.shape, block_size, w.nested_block_size), np.int64, name=FORM),
@@ -143,20 +148,38 @@ def _expect_table(
     )
 
 
-def _expect_search(peaks: np.ndarray, format: str) -> tuple[Expected, Expected]:
+def _expect_search(peaks: np.ndarray, sizes: np.ndarray, format: BlockFormat) -> tuple[Expected, Expected]:
     """A search starts from the fit that just covers a block, and only improves on it."""
-    packing, block_size = PACKINGS[format], BLOCK_FORMATS[format].block_size
-    levels, integers = packing.levels, packing.sub_scales or packing.sub_scales_and_minima
-    step = np.diff(levels).max() / np.abs(levels).max()
-    integer_rounding = 1.5 / integers.highest if integers else 0
-    subnormal_rounding = SMALLEST_HALF * (np.abs(levels).max() + 1)
-    bound = np.where(np.isfinite(peaks) & (peaks > 0), peaks * (step + integer_rounding) + subnormal_rounding, 0)
+    levels, scale = Levels(format.values).ascending, Groups(format, ()).scale
+    levels = levels if format.signs is None else np.union1d(levels, -levels)
+    largest = np.abs(levels).max()
+    # One side of the levels may end before the other. A codebook of vectors promises nothing for one weight.
+    uncovered = 0 if format.minimum else abs(levels[0] + levels[-1])
+    uncovered = largest if format.values.group > 1 or format.signs else uncovered
+    step = max(np.diff(levels).max(), uncovered) / largest
+    sub_scales = None if format.sub_scale is None else Levels(format.sub_scale)
+    sub_scale_rounding = 0 if sub_scales is None or sub_scales.is_fine else 1.5 * _gap(sub_scales) / sub_scales.ends[1]
+    top = largest * (1 if sub_scales is None or sub_scales.is_fine else sub_scales.ends[1])
+    # A scale can come no nearer to 0 than its smallest value, and a table of scales need not hold 0.
+    floor = scale.smallest * (largest + 1) * ((peaks > 0) | (not isinstance(scale, Float)))
+    bound = np.where(np.isfinite(peaks), peaks * (step + sub_scale_rounding) + floor, 0)
     # A huge block is either close or wholly non-finite, according to whether its scale overflows.
-    may_overflow = np.isfinite(peaks) & (peaks > LARGEST_HALF)
+    reach = min(part.largest for part in (scale, format.minimum) if part) * min(1, top / 4)
+    may_overflow = np.isfinite(peaks) & (peaks > reach)
     return (
-        Expected(np.isfinite(peaks) * block_size, np.int32, unspecified=may_overflow, name="finite weights of block"),
+        Expected(np.isfinite(peaks) * sizes, np.int32, unspecified=may_overflow, name="finite weights of block"),
         Expected(np.zeros(len(peaks)), np.float32, bound, name="RMS error of block"),
     )
+
+
+def _gap(levels: Levels) -> float:
+    return float(np.diff(levels.ascending).max())
+
+
+def _groups(array: np.ndarray, format: BlockFormat) -> np.ndarray:
+    """A row for the weights of each scale."""
+    tiles = Groups(format, array.shape).split(array)
+    return tiles.reshape(-1, tiles.shape[-1])
 
 
 def _quantize_with_table(x: Any, code: Any, **options: Any) -> QuantizedTensor:
@@ -177,4 +200,4 @@ def _per_weight(per_block: np.ndarray, size: int, x: np.ndarray) -> np.ndarray:
 
 
 AXES = {"x": "outer n k", "importance": "k"}
-QUANTIZE = Op("quantize", cases, expect, count=COUNT, formats=tuple(FORMATS), axes=AXES, observe=observe)
+QUANTIZE = Op("quantize", cases, expect, count=COUNT, formats=FORMATS, axes=AXES, observe=observe)

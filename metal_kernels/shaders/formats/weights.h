@@ -9,39 +9,37 @@
 // No format has fewer weights to a scale.
 constant constexpr int RUN = 16;
 constant constexpr int QUADS = RUN / 4;
+constant constexpr int SIDES = 5;
 
 struct Run {
   float4 quads[QUADS];
 };
 
-// Base-2 logarithms of the bitsandbytes block sizes. `nested` is 0 when the scales are plain floats.
-struct BlockShifts {
-  long block, nested;
+// The shape of a matrix, and the base-2 logarithms of an Absmax's block sizes. `nested_shift` is 0 for plain scales.
+struct WeightSizes {
+  long n, k, block_shift, nested_shift;
 };
 
-// A GGML format uses only `data`.
+// `sides` is the tensor's other arrays, in their order.
 struct Weights {
   device const uchar* data;
-  device const uchar* absmax;
-  device const float* code;
-  device const float* nested_absmax;
-  device const float* nested_code;
-  device const float* offset;
+  device const uchar* sides[SIDES];
+  long n, k;
   uint block_shift, nested_shift;
 };
 
 // A kernel's first seven buffers, as weights.py binds them, and the Weights that they make.
-#define WEIGHT_BUFFERS                               \
-  device const uchar* w_data [[buffer(0)]],          \
-  device const uchar* w_absmax [[buffer(1)]],        \
-  device const float* w_code [[buffer(2)]],          \
-  device const float* w_nested_absmax [[buffer(3)]], \
-  device const float* w_nested_code [[buffer(4)]],   \
-  device const float* w_offset [[buffer(5)]],        \
-  constant BlockShifts& w_shifts [[buffer(6)]]
-#define BOUND_WEIGHTS                                                         \
-  Weights{w_data, w_absmax, w_code, w_nested_absmax, w_nested_code, w_offset, \
-          uint(w_shifts.block), uint(w_shifts.nested)}
+#define WEIGHT_BUFFERS                       \
+  device const uchar* w_data [[buffer(0)]],  \
+  device const uchar* w_side0 [[buffer(1)]], \
+  device const uchar* w_side1 [[buffer(2)]], \
+  device const uchar* w_side2 [[buffer(3)]], \
+  device const uchar* w_side3 [[buffer(4)]], \
+  device const uchar* w_side4 [[buffer(5)]], \
+  constant WeightSizes& w_sizes [[buffer(6)]]
+#define BOUND_WEIGHTS                                                                 \
+  Weights{w_data, {w_side0, w_side1, w_side2, w_side3, w_side4}, w_sizes.n, w_sizes.k, \
+          uint(w_sizes.block_shift), uint(w_sizes.nested_shift)}
 
 // How many weights of a row of `length` the run at `start` holds.
 inline int run_length(long start, long length) { return int(min(length - start, long(RUN))); }

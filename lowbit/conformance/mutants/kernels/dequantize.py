@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
-from lowbit import code_tables
 from lowbit.conformance.backends import Unsupported
-from lowbit.formats import BLOCK_FORMATS, TABLE_FORMATS
+from lowbit.formats import codebooks
 from lowbit.tensor import QuantizedTensor
 
 
 def dequantize(w: QuantizedTensor, out_dtype: np.dtype, rows: np.ndarray | None = None) -> np.ndarray:
-    values = (_table(w) if w.format in TABLE_FORMATS else _blocks(w)).reshape(w.shape)
+    values = (_table(w) if w.declaration.flat else _blocks(w)).reshape(w.shape)
     if rows is not None:
         inside = (rows >= 0) & (rows < len(values))
         values = np.where(inside[..., None], values[rows.clip(0, len(values) - 1)], 0)
@@ -31,12 +30,12 @@ def _table(w: QuantizedTensor) -> np.ndarray:
 def _blocks(w: QuantizedTensor) -> np.ndarray:
     if w.format not in ("q4_0", "q8_0", "q5_k", "mxfp4"):
         raise Unsupported(f"no decoder for {w.format}")
-    blocks = w.arrays["data"].flatten().view(BLOCK_FORMATS[w.format].layout)
+    blocks = w.arrays["data"].flatten().view(_layout(w))
     qs = blocks["qs"]
     nibbles = np.hstack([qs & 15, qs >> 4])
     if w.format == "mxfp4":
         scale = np.ldexp(np.float32(1), blocks["e"].astype(np.int32) - 128)
-        return code_tables.MXFP4[nibbles].astype(np.float32) * scale
+        return codebooks.MXFP4[nibbles].astype(np.float32) * scale
     d = blocks["d"].astype(np.float32)
     if w.format == "q5_k":
         return _q5_k(d, blocks["m"].astype(np.float32), blocks["s"], blocks["qh"], qs)
@@ -49,3 +48,9 @@ def _q5_k(d: np.ndarray, m: np.ndarray, s: np.ndarray, qh: np.ndarray, qs: np.nd
     low = np.stack([qs[:, 32 * (group // 2) :][:, :32] >> 4 * (group % 2) & 15 for group in range(8)], axis=1)
     high = np.stack([qh >> group & 1 for group in range(8)], axis=1)
     return (d * scales)[..., None] * (low | high << 4) - (m * minima)[..., None]
+
+
+def _layout(w: QuantizedTensor) -> np.dtype:
+    signed = "i1" if w.format == "q8_0" else "u1"
+    fields = w.declaration.fields.items()
+    return np.dtype([(name, ("<f2", 1) if name in ("d", "m") else (signed, size)) for name, size in fields])

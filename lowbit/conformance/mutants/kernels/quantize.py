@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from lowbit.code_tables import DYNAMIC_MAP
 from lowbit.conformance.backends import Unsupported
-from lowbit.formats import TABLE_FORMATS
+from lowbit.formats import FORMATS
+from lowbit.formats.codebooks import DYNAMIC_MAP
 from lowbit.tensor import QuantizedTensor
 
 
 def quantize(x: np.ndarray, format: str, **options: Any) -> QuantizedTensor:
     values = x.astype(np.float32).ravel()
-    if format in TABLE_FORMATS:
+    if FORMATS[format].flat:
         return _with_table(values, format, x.shape, **options)
     if format not in ("q4_0", "q8_0"):
         raise Unsupported(f"no quantiser for {format}")
@@ -37,15 +37,14 @@ def _with_table(
     nested: bool = False,
     code: np.ndarray | None = None,
 ) -> QuantizedTensor:
-    table = TABLE_FORMATS[format]
-    code = table.code if code is None else code
+    code = FORMATS[format].code if code is None else code
     codes, absmax = _nearest(values, code, block_size)
-    if table.bits == 4:
+    if len(code) == 16:
         codes = np.pad(codes, (0, len(codes) % 2))
         codes = codes[0::2] << 4 | codes[1::2]
     scales: dict[str, Any] = {"absmax": absmax}
     if nested:
-        finite, group = absmax[np.isfinite(absmax)], table.nested_block_size(block_size)
+        finite, group = absmax[np.isfinite(absmax)], 256 if len(code) == 16 else block_size
         offset = np.sum(finite / len(finite), keepdims=True)
         scales["absmax"], scales["nested_absmax"] = _nearest(absmax - offset, DYNAMIC_MAP, group)
         scales |= {"offset": offset, "nested_code": DYNAMIC_MAP, "nested_block_size": group}

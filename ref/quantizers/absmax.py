@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from lowbit.code_tables import DYNAMIC_MAP
-from lowbit.formats import TableFormat
-from lowbit.ref.ggml_blocks import Unpacked
+from lowbit.formats import BlockFormat
+from lowbit.formats.codebooks import DYNAMIC_MAP
+from lowbit.ref.formats.parts import Unpacked, write_arrays
 from lowbit.ref.rounding import reciprocal_or_zero
 from lowbit.tensor import QuantizedTensor
 
@@ -18,7 +18,7 @@ def nearest_entry(x: Array, code: Float32[Array, " entries"]) -> Int32[Array, ".
     return order[jnp.searchsorted(midpoints, x)].astype(jnp.int32)
 
 
-def table_rule(x: Float32[Array, "..."], code: Float32[Array, " entries"], block_size: int) -> Unpacked:
+def absmax_rule(x: Float32[Array, "..."], code: Float32[Array, " entries"], block_size: int) -> Unpacked:
     blocks = jnp.pad(x.ravel(), (0, -x.size % block_size)).reshape(-1, block_size)
     absmax = jnp.where(jnp.isfinite(blocks).all(axis=1), jnp.abs(blocks).max(axis=1), jnp.nan)
     # The reciprocal of a huge scale is subnormal, and may be flushed.
@@ -27,15 +27,15 @@ def table_rule(x: Float32[Array, "..."], code: Float32[Array, " entries"], block
     return Unpacked(nearest_entry(scaled, code).ravel()[: x.size].reshape(x.shape), absmax)
 
 
-def write_tables(parts: Unpacked, format: TableFormat, code: Array, block_size: int, nested: bool) -> QuantizedTensor:
-    codes = parts.codes.ravel()
-    if format.bits == 4:
-        codes = jnp.append(codes, nearest_entry(jnp.zeros(len(codes) % 2, jnp.float32), code))
-        codes = codes[0::2] << 4 | codes[1::2]
-    scales = _nest(parts.scale, format.nested_block_size(block_size)) if nested else {"absmax": parts.scale}
-    return QuantizedTensor.from_codes(
-        codes.astype(jnp.uint8), format.name, parts.codes.shape, block_size=block_size, code=code, **scales
-    )
+def write_absmax(
+    parts: Unpacked, format: BlockFormat, code: Array, block_size: int, nested_block_size: int | None
+) -> QuantizedTensor:
+    shape, bits = parts.codes.shape, format.values.width
+    # As in bitsandbytes, the code for zero fills up the last byte.
+    codes = jnp.append(parts.codes.ravel(), nearest_entry(jnp.zeros(-parts.codes.size % (8 // bits)), code))
+    data = write_arrays(parts._replace(codes=codes), format)["data"].ravel()[: len(codes) * bits // 8]
+    scales = _nest(parts.scale, nested_block_size) if nested_block_size else {"absmax": parts.scale}
+    return QuantizedTensor.from_codes(data, format.name, shape, block_size=block_size, code=code, **scales)
 
 
 def _nest(scales: Float32[Array, " blocks"], block_size: int) -> dict:
@@ -44,7 +44,7 @@ def _nest(scales: Float32[Array, " blocks"], block_size: int) -> dict:
     finite = jnp.isfinite(scales)
     offset = jnp.where(finite, scales / jnp.maximum(finite.sum(), 1), 0).sum()
     table = jnp.asarray(DYNAMIC_MAP)
-    second_level = table_rule(scales - offset, table, block_size)
+    second_level = absmax_rule(scales - offset, table, block_size)
     return {
         "absmax": second_level.codes.astype(jnp.uint8),
         "nested_absmax": second_level.scale,

@@ -1,28 +1,31 @@
 """The values that codes stand for, in the formats where they are not evenly spaced."""
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 
-def _table(values: ArrayLike, dtype: DTypeLike) -> np.ndarray:
-    table = np.array(values, dtype)
+def _table(values: ArrayLike) -> np.ndarray:
+    table = np.array(values, np.float32)
     table.flags.writeable = False
     return table
 
 
 # fmt: off
-IQ4 = _table([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8)
+IQ4 = _table([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 
 # Twice the E2M1 values, which makes them integers.
-MXFP4 = _table([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+MXFP4 = _table([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+
+# Half of each E8M0 scale, to match. As in ggml, the last is a number and not a NaN. The first two are subnormal.
+POWERS_OF_TWO = _table(np.ldexp(1.0, np.arange(-128, 128)))
 
 NF4 = _table([
     -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
-], np.float32)
+])
 
 # bitsandbytes' own 4-bit float, which is not E2M1.
-FP4 = _table([sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)], np.float32)
+FP4 = _table([sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)])
 
 # 10^(p − 6) · (0.1 + 0.9 · (t + 0.5) / 2^p) for p < 7 and t < 2^p, as bitsandbytes rounds them.
 # Evaluating that formula misses 72 of the table's entries by one ulp.
@@ -45,4 +48,4 @@ _DYNAMIC_MAGNITUDES = [
 ]
 # fmt: on
 
-DYNAMIC_MAP = _table(sorted([0, 1, *_DYNAMIC_MAGNITUDES, *(-value for value in _DYNAMIC_MAGNITUDES)]), np.float32)
+DYNAMIC_MAP = _table(sorted([0, 1, *_DYNAMIC_MAGNITUDES, *(-value for value in _DYNAMIC_MAGNITUDES)]))

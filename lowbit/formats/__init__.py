@@ -1,0 +1,20 @@
+"""Formats as data. `docs/new_formats.md` says how to declare one."""
+
+from lowbit.formats import builtin  # noqa: F401
+from lowbit.formats.declaration import BlockFormat
+from lowbit.formats.nodes import Absmax, Bits, Float, Int, SideArray, Table
+from lowbit.formats.registry import BLOCK_FORMATS, FORMATS, find_format, register_format
+
+__all__ = [
+    "BLOCK_FORMATS",
+    "FORMATS",
+    "Absmax",
+    "Bits",
+    "BlockFormat",
+    "Float",
+    "Int",
+    "SideArray",
+    "Table",
+    "find_format",
+    "register_format",
+]

@@ -1,0 +1,50 @@
+"""The formats that this process knows, by name."""
+
+from lowbit.arrays import describe
+from lowbit.formats.declaration import BlockFormat
+from lowbit.formats.description import same_storage
+from lowbit.formats.validation import validate
+
+FORMATS: dict[str, BlockFormat] = {}
+BLOCK_FORMATS: dict[str, BlockFormat] = {}  # those that GGUF files hold
+
+
+def register_format(format: BlockFormat) -> BlockFormat:
+    """Makes a format's name work in every op, backend, layer and command. Gives the format back.
+
+    Tensors know their format by its name, so a name keeps its meaning: registering it again may change only the rule
+    and the oracle. A declaration that cannot work raises TypeError or ValueError, with the reason.
+    """
+    if not isinstance(format, BlockFormat):
+        raise TypeError(f"register_format: format is {describe(format)}, but must be a BlockFormat.")
+    try:
+        validate(format)
+        _check_identity(format)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"register_format ({format.name!r}): {error}") from None
+    FORMATS[format.name] = format
+    if format.type_id is not None:
+        BLOCK_FORMATS[format.name] = format
+    return format
+
+
+def find_format(name: object, context: str) -> BlockFormat:
+    """The format of that name, in any letter case. `context` starts the error message."""
+    if not isinstance(name, str):
+        raise TypeError(f"{context}: format is {name!r}, but must be a name such as 'q5_k'.")
+    if name.lower() not in FORMATS:
+        raise ValueError(f"{context}: format is {name!r}, but must be one of {', '.join(FORMATS)}.")
+    return FORMATS[name.lower()]
+
+
+def _check_identity(format: BlockFormat) -> None:
+    known = FORMATS.get(format.name, format)
+    if not same_storage(known, format) or known.type_id != format.type_id:
+        raise ValueError("the name already stands for other storage, which existing tensors use. Choose a new name.")
+    if format.type_id is None:
+        return
+    if format.flat or format.side_arrays:
+        raise ValueError("a format with a type_id must keep everything in its blocks, as GGUF does.")
+    for other in BLOCK_FORMATS.values():
+        if other.type_id == format.type_id and other is not known:
+            raise ValueError(f"type_id {format.type_id} is that of {other.name}.")

@@ -1,0 +1,1 @@
+"""From floats to the codes and scales of a format."""

@@ -1,0 +1,126 @@
+"""Interprets a declaration: chooses a reader for each of its numbers, and derives what kernels need to know of it."""
+
+import functools
+import hashlib
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import triton.language as tl
+
+from lowbit.arrays import cdiv
+from lowbit.formats import FORMATS, Bits, BlockFormat, Float, Int, SideArray, Table
+from lowbit.formats.nodes import Number, Stored
+from lowbit.triton_kernels.formats import readers, sides, tuned
+from lowbit.triton_kernels.formats.constants import Constants
+from lowbit.triton_kernels.formats.direct import read_direct, read_singly
+from lowbit.triton_kernels.formats.loads import Field, run_loads
+from lowbit.triton_kernels.formats.runs import SPAN
+from lowbit.triton_kernels.formats.staging import STAGED_UNIT, read_staged
+
+_GENERIC_READERS = {Int: readers.read_int, Float: readers.read_float, Table: readers.read_table}
+_WORDS = {8: tl.uint8, 16: tl.uint16, 32: tl.int32}
+
+
+class Decoder(Constants):
+    """The constant `F` of the kernels. `F.read(w, place, F)` gives a Run.
+
+    Args:
+        overhang: The kernel's tiles reach past the end of a row. Places there read the row's last block again, and the
+            kernel must multiply it by zero or leave it out.
+        singly: Rows end in mid-block.
+        loads: How the packed bytes arrive. "plain" leaves that to Triton. "hidden" keeps the loads from its pipeliner,
+            which would pass them through shared memory. "staged" reads what `staging.py` has copied, and "ragged" does
+            so from a tensor whose size is no multiple of 16 bytes.
+        flattened: The kernel takes the whole tensor as one row.
+    """
+
+    def __init__(self, name: str, overhang: bool, singly: bool, loads: str, flattened: bool) -> None:
+        format, staged = FORMATS[name], loads in ("staged", "ragged")
+        partner, side_roles = _partner(format), ("scale",) if format.flat else tuple(format.side_arrays)
+        parts = {role: _number(format, role, partner, side_roles) for role in format.parts}
+        small_codes = parts["values"].read is tuned.read_small_codes
+        side_columns = math.gcd(SPAN.value, *(parts[role].columns.value for role in side_roles))
+
+        span_bytes = SPAN.value // format.block_size * format.block_bytes
+        unit = max(STAGED_UNIT, format.block_size) if overhang else SPAN.value  # a staged row is a multiple of this
+        most_skew = 16 - math.gcd(unit // format.block_size * format.block_bytes, 16)
+        span_pieces = cdiv(span_bytes + most_skew, 16)
+        factor_readers = (read for suits, read in tuned.FACTOR_READERS if suits(format))
+        super().__init__(
+            **parts,
+            **{f"has_{role}": role in parts for role in ("signs", "sub_scale", "minimum", "sub_minimum")},
+            read=read_staged if staged else read_singly if singly else read_direct,
+            read_factors=next(factor_readers, readers.read_factors),
+            small_codes=small_codes,
+            zero=format.values.zero if small_codes and isinstance(format.values, Int) else 0,
+            exact=format.exact_product and format.exact_minimum,
+            partner=partner,
+            block_size=format.block_size,
+            block_bytes=format.block_bytes,
+            sub_block_size=format.sub_block_size,
+            alignment=math.gcd(format.block_bytes, 16),
+            sides=len(side_roles),
+            side_roles=side_roles,
+            side_columns=side_columns,
+            unit=unit,
+            span_bytes=span_bytes,
+            span_pieces=span_pieces,
+            pitch=16 * (span_pieces | 1),  # from one staged row to the next; an odd count spreads rows over the banks
+            overhang=overhang,
+            flattened=flattened and bool(format.side_arrays),
+            hidden=loads == "hidden" or singly,
+            staged=staged,
+            ragged=loads == "ragged",
+        )
+
+    @property
+    def cache_key(self) -> str:
+        """For Triton's disk cache. No kernel calls a reader by name, so Triton would not notice a change in one."""
+        return f"{self!r} {_source_hash()}"
+
+
+def _partner(format: BlockFormat) -> int:
+    """The distance between the two runs of 16 weights that share the most bytes."""
+    piece = format.values.pieces[0]
+    assert isinstance(piece, Bits)
+    strides = dict(enumerate(format.locate(piece).strides, format.values.group.bit_length() - 1))
+    return min((16, 32, 64), key=lambda distance: abs(strides.get(distance.bit_length() - 1, math.inf)))
+
+
+def _number(format: BlockFormat, role: str, partner: int, side_roles: tuple[str, ...]) -> Constants:
+    """The constant `N` of the readers."""
+    number: Number = format.parts[role]
+    side = side_roles.index(role) if role in side_roles else None
+    if not isinstance(number, Stored):
+        return Constants(read=sides.read_absmax, load=sides.load_absmax, side=side, columns=format.sub_block_size)
+
+    tuned_readers = (read for suits, read in tuned.NUMBER_READERS if suits(format, number))
+    constants: dict[str, Any] = {
+        **{name: getattr(number, name, False) for name in ("zero", "signed", "dtype", "negated", "per_tensor")},
+        "read": next(tuned_readers, _GENERIC_READERS[type(number)]),
+        "side": side,
+        "width": number.width,
+        "mask": 2**number.width - 1,
+        "piece_masks": tuple(2**piece.width - 1 for piece in number.pieces),
+        "group": number.group,
+        "pieces": len(number.pieces) if side is None else 0,
+        "bits_below": tuple(itertools.accumulate((piece.width for piece in number.pieces), initial=0)),
+        "table": None if isinstance(number, Float) else number.entries.tobytes(),
+    }
+    rows, columns = format.extent(number)
+    if isinstance(number.pieces[0], SideArray):
+        return Constants(
+            **constants, load=sides.load_array, rows=rows or 0, columns=columns or 0, word=_WORDS[number.width]
+        )
+    assert columns is not None
+    locations = (format.locate(piece) for piece in number.pieces if isinstance(piece, Bits))
+    fields = tuple(Field(location, columns.bit_length() - 1, format.block_bytes, partner) for location in locations)
+    return Constants(**constants, fields=fields, loads=lambda piece, *run: run_loads(fields[piece], *run))
+
+
+@functools.cache
+def _source_hash() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()

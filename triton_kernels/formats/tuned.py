@@ -1,0 +1,127 @@
+"""Quicker readers for common layouts. Each is chosen by the part of a declaration that it reads, in any format."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from lowbit.formats import BlockFormat, Float, Int, Table, builtin, codebooks
+from lowbit.formats.nodes import Bits, Stored
+from lowbit.triton_kernels.formats.blocks import Block, chunks, numbers
+from lowbit.triton_kernels.formats.conversions import byte_of, signed_bytes, widen_float
+from lowbit.triton_kernels.formats.loads import Field, run_loads
+from lowbit.triton_kernels.formats.readers import piece_loads, read_by_shuffle, read_code
+from lowbit.triton_kernels.formats.registers import load_words, split4
+
+# The first whose condition holds is taken.
+NUMBER_READERS: list[tuple[Callable[[BlockFormat, Stored], bool], Any]] = []
+FACTOR_READERS: list[tuple[Callable[[BlockFormat], bool], Any]] = []
+
+
+def _reader(readers: list[Any], condition: Callable[..., bool]) -> Callable[[Any], Any]:
+    def register(read: Any) -> Any:
+        readers.append((condition, read))
+        return read
+
+    return register
+
+
+def _fills_bytes(format: BlockFormat, piece: Any) -> bool:
+    """Whether four consecutive numbers lie at the same place in the four bytes of a word."""
+    location = format.locate(piece)
+    return location.strides[:2] == (8, 16) and run_loads(Field(location, 0, 0, 0), 0, 4).chunk_bits.value == 2
+
+
+def _is_bit_string(format: BlockFormat, piece: Bits) -> bool:
+    return piece.width == 1 and format.locate(piece).strides[:4] == (1, 2, 4, 8)
+
+
+def _has_small_codes(format: BlockFormat, number: Stored) -> bool:
+    return (
+        number is format.values
+        and isinstance(number, Int)
+        and not number.signed
+        and number.width < 8
+        and format.signs is None
+        and not (number.zero and format.minimum)
+        and all(_fills_bytes(format, piece) or _is_bit_string(format, piece) for piece in number.pieces)  # type: ignore[arg-type]
+    )
+
+
+@_reader(NUMBER_READERS, _has_small_codes)
+@triton.jit
+def read_small_codes(block: Block, N: tl.constexpr) -> tl.tensor:
+    """Unlike other readers it leaves the codes as integers, four to a word, for kernels to convert as suits them."""
+    codes = _piece_in_bytes(block, N, 0)
+    for PIECE in tl.static_range(1, N.pieces):
+        codes |= _piece_in_bytes(block, N, PIECE)
+    return codes
+
+
+@triton.jit
+def _piece_in_bytes(block: Block, N: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+    L: tl.constexpr = piece_loads(N, PIECE, block.STEP, block.LENGTH)
+    BELOW: tl.constexpr = N.bits_below[PIECE]
+    words = numbers(block, L, 2)
+    if L.strides[0] == 1:  # the product moves four neighbouring bits into four bytes
+        return (words & 15) * (0x00204081 << BELOW) & 0x01010101 << BELOW
+    else:
+        return (words & 0x01010101 * N.piece_masks[PIECE]) << BELOW
+
+
+def _is_signed_bytes(format: BlockFormat, number: Stored) -> bool:
+    is_int8 = number is format.values and isinstance(number, Int) and number.signed and number.pieces[0].width == 8
+    return is_int8 and _fills_bytes(format, number.pieces[0])
+
+
+@_reader(NUMBER_READERS, _is_signed_bytes)
+@triton.jit
+def read_signed_bytes(block: Block, N: tl.constexpr) -> tl.tensor:
+    return signed_bytes(chunks(block, piece_loads(N, 0, block.STEP, block.LENGTH)))
+
+
+def _fits_a_warp(format: BlockFormat, number: Stored) -> bool:
+    """A shuffle also converts a small Int in fewer instructions than the integer conversion does."""
+    return number.width <= 5 and number.group == 1 and (isinstance(number, Table) or number is format.values)
+
+
+_reader(NUMBER_READERS, _fits_a_warp)(read_by_shuffle)
+
+
+@_reader(NUMBER_READERS, lambda _, n: isinstance(n, Table) and np.array_equal(n.table, codebooks.POWERS_OF_TWO))
+@triton.jit
+def read_power_of_two(block: Block, N: tl.constexpr) -> tl.tensor:
+    """2^(e − 128), whose two smallest values are subnormal."""
+    e = read_code(block, N) & 255
+    return tl.where(e < 2, 1 << 21 << (e & 1), e - 1 << 23).to(tl.float32, bitcast=True)
+
+
+def _layout_of_factors(format: BlockFormat) -> list[Any]:
+    """Equal in two formats whose factors are stored alike."""
+    return [
+        (role, type(part), part.entries.tobytes(), [isinstance(p, Bits) and format.locate(p) for p in part.pieces])
+        for role, part in format.factors.items()
+        if isinstance(part, Int) or (isinstance(part, Float) and part.width == 16)
+    ]
+
+
+def _starts_with_six_bit_factors(format: BlockFormat) -> bool:
+    pattern = BlockFormat("", 256, {"d": 2, "m": 2, "s": 12}, values=format.values, **builtin.SIX_BIT_FACTORS)  # type: ignore[arg-type]
+    is_aligned = format.block_size == 256 and format.block_bytes % 16 == 0
+    return is_aligned and _layout_of_factors(format) == _layout_of_factors(pattern)
+
+
+@_reader(FACTOR_READERS, _starts_with_six_bit_factors)
+@triton.jit
+def read_six_bit_factors(block: Block, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """One load brings all of a block's factors, and four sub-blocks' bits are joined at a time."""
+    halves, scales, minima, rest = split4(load_words(block.data + block.start, 4, 16, F))
+    early = block.column + block.STEP // 128 * 128 < 128
+    scales = tl.where(early, scales & 0x3F3F3F3F, rest & 0x0F0F0F0F | scales >> 2 & 0x30303030)
+    minima = tl.where(early, minima & 0x3F3F3F3F, rest >> 4 & 0x0F0F0F0F | minima >> 2 & 0x30303030)
+    shift = block.column // 32 % 4 * 8
+    BYTE: tl.constexpr = block.STEP // 32 % 4
+    d, m = widen_float(halves, "float16"), widen_float(halves >> 16, "float16")
+    return d * byte_of(scales >> shift, BYTE), m * byte_of(minima >> shift, BYTE)
