@@ -154,7 +154,7 @@ class _Checkpoint:
                 arrays[array] = arrays[array].view(getattr(torch, saved["float_dtypes"][array]))
             sizes = saved["block_size"], saved["nested_block_size"]
             try:
-                w = QuantizedTensor(saved["format"], tuple(saved["shape"]), arrays, *sizes)
+                w = QuantizedTensor.from_arrays(arrays, saved["format"], saved["shape"], *sizes)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"from_pretrained, at {name}: {error}") from None
             self.weights[name] = PackedWeight(w)

@@ -123,7 +123,9 @@ def test_a_folder_of_version_1_stays_loadable(tiny, tmp_path):
         ({"quantization_config": {"quant_method": "lowbit", "version": 2}}, {}, "version 2 of lowbit's format"),
         ({"vocab_size": 97}, {}, r"embed_tokens holds weights of \[\[96, 64\]\], but the config"),
         ({}, {"lm_head.packed._extra_state": None}, "lm_head.packed._extra_state is missing"),
+        ({}, {"lm_head.packed.absmax": None}, "at lm_head"),
         ({}, {"lm_head.packed.absmax": torch.ones(96).half()}, "at lm_head"),
+        ({}, {"lm_head.packed.data": torch.ones(5).byte()}, "at lm_head"),
     ],
 )
 def test_a_damaged_or_later_folder_is_refused(in_config, in_state, message, tiny, tmp_path):
