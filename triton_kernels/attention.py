@@ -9,15 +9,15 @@ from lowbit.arrays import cdiv
 from lowbit.triton_kernels.flash import specialised
 from lowbit.triton_kernels.flash.config import FEW_ROWS, MANY_ROWS, Tiles, choose_tiles, make_config, needs_float32
 from lowbit.triton_kernels.flash.portable import attention_portable
-from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch, room_for_splits
+from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch, splits_to_fill_gpu
 from lowbit.triton_kernels.merge_attention import Partial
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
 
 RangeEnd = Buffer | int | None
 
-MIN_GAIN = 2.0**-100
-# Many short sweeps go quicker in the portable kernel, where one program's start overlaps another's loop.
+MIN_OUTER_SCALE = 2.0**-100
+# Many short rows run faster in the portable kernel, where one CTA's prologue overlaps another's loop.
 SHORT_KEYS = 512
 
 
@@ -53,19 +53,21 @@ def _attend(
     portable = plan.interpreted or not plan.hopper or plan.overrides.kernel == "portable"
     specialise = tma and not portable and (not short or plan.overrides.kernel == "specialised")
     tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, specialise)
-    programs, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
-    room = room_for_splits(gpu, tiles, programs * slices)
-    splits = count_splits(room, rows, kv_len)
+    ctas, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
+    max_splits = splits_to_fill_gpu(gpu, tiles, ctas * slices)
+    splits = count_splits(max_splits, rows, kv_len)
 
-    squash, *factors = _logit_factors(dim**-0.5 if scale is None else scale, soft_cap, q.dtype)
-    may_leak = tma or q_len > 1  # the rows of a lone query share one range, and pointers read nothing outside it
-    config = make_config(*tiles[:4], dim, v_dim, kv_heads, group, squash, float32, tma, may_leak, splits > 1)
+    transform, *factors = _logit_factors(dim**-0.5 if scale is None else scale, soft_cap, q.dtype)
+    reads_masked_keys = tma or q_len > 1  # one query's rows share a range, and only TMA reads past it
+    config = make_config(
+        *tiles[:4], dim, v_dim, kv_heads, group, transform, float32, tma, reads_masked_keys, splits > 1
+    )
 
     sources = (_descriptor(k, tiles, tiles.k_width), _descriptor(v, tiles, tiles.v_width)) if tma else (k, v)
     targets = results if splits == 1 else (new_scratch(plan, rows * splits, v_dim),)
     plan.launch(
         specialised.attention_specialised if tiles.specialised else attention_portable,
-        (programs * splits, slices),
+        (ctas * splits, slices),
         *(q, *sources, targets, q.strides, k.strides, v.strides),
         *((0, 0, 0) if first is None else _range_end(first, kv_len)),
         *((kv_len - q_len, 0, 1) if last is None else _range_end(last, kv_len)),
@@ -75,14 +77,14 @@ def _attend(
         num_stages=tiles.stages,
     )
     if splits > 1:
-        merge_splits(plan, targets[0], results, rows, splits, room, v_dim)
+        merge_splits(plan, targets[0], results, rows, splits, max_splits, v_dim)
 
 
 def _logit_factors(scale: float, soft_cap: float | None, dtype: str) -> tuple[str, float, float]:
-    """Writes a logit as `gain · squash(inner_scale · q·k)`. The gain comes after the maximum, so must be positive."""
+    """A logit is `outer · transform(inner · q·k)`. `outer` is applied after the maximum, so it must be positive."""
     if soft_cap:
         return "tanh" if dtype == "float32" else "fast tanh", scale / soft_cap, soft_cap
-    return ("none", 1.0, scale) if scale >= MIN_GAIN else ("scale", scale, 1.0)
+    return ("none", 1.0, scale) if scale >= MIN_OUTER_SCALE else ("scale", scale, 1.0)
 
 
 def _range_end(end: Buffer | int, kv_len: int) -> tuple[Any, int, int]:

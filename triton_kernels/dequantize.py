@@ -58,7 +58,7 @@ def dequantize_weights(
     THREADS: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
-    """Decodes `count` weights from `start` on, in row 0 or in each of `rows`. A row takes `tiles` programs."""
+    """Decodes `count` weights from `start` on, in row 0 or in each of `rows`. A row takes `tiles` CTAs."""
     tile, row = tl.program_id(0), tl.zeros((THREADS, RUNS, 1), tl.int64)
     if rows is not None:
         out += (tile // tiles).to(tl.int64) * count

@@ -40,9 +40,9 @@ def sort_slots(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Program `g` lists the slots of expert `g`, and the last program those of no expert.
+    """A counting sort: CTA `g` lists the slots of expert `g`, and the last CTA those whose index is out of range.
 
-    A group that has `before` slots ahead of it starts at tile `before // TOKENS + g`, which leaves room for padding.
+    A group with `before` slots ahead of it starts at tile `before // TOKENS + g`, which leaves room for padding.
     """
     group = tl.program_id(0)
     earlier = tl.zeros((BLOCK,), tl.int32)

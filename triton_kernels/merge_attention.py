@@ -49,48 +49,50 @@ def merge_partials(
     PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    channel, live = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH), row < rows
+    channel, valid = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH), row < rows
     wait_for_previous_kernel(PDL)
 
-    top = tl.full((TILE_ROWS,), -INF, tl.float32)
+    row_max = tl.full((TILE_ROWS,), -INF, tl.float32)
     for i in tl.static_range(len(outs)):
-        top = tl.maximum(top, tl.load(max_logits[i] + row, live, -INF))
-    total = tl.zeros_like(top)
+        row_max = tl.maximum(row_max, tl.load(max_logits[i] + row, valid, -INF))
+    row_sum = tl.zeros_like(row_max)
     for i in tl.static_range(len(outs)):
-        total += weight_of(max_logits[i] + row, exp_sums[i] + row, live, top)
+        row_sum += weight_of(max_logits[i] + row, exp_sums[i] + row, valid, row_max)
     out = tl.zeros((TILE_ROWS, WIDTH), tl.float32)
     for i in tl.static_range(len(outs)):
-        share = share_of(weight_of(max_logits[i] + row, exp_sums[i] + row, live, top), total)
-        part = tl.load(outs[i] + row[:, None] * V_DIM + channel, live[:, None] & (channel < V_DIM), 0.0)
-        out += share[:, None] * part
-    store_results(results, row, live, channel, out, top, total, V_DIM)
+        share = share_of(weight_of(max_logits[i] + row, exp_sums[i] + row, valid, row_max), row_sum)
+        partial = tl.load(outs[i] + row[:, None] * V_DIM + channel, valid[:, None] & (channel < V_DIM), 0.0)
+        out += share[:, None] * partial
+    store_results(results, row, valid, channel, out, row_max, row_sum, V_DIM)
 
 
 @triton.jit
-def weight_of(max_logit: tl.tensor, exp_sum: tl.tensor, live: tl.tensor, top: tl.tensor) -> tl.tensor:
-    """Loads a partial's exp_sum, and makes it relative to the logit `top`."""
-    return tl.load(exp_sum, live, 0.0) * tl.exp(tl.load(max_logit, live, -INF) - tl.where(top == -INF, 0.0, top))
+def weight_of(max_logit: tl.tensor, exp_sum: tl.tensor, valid: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """Loads a partial's exp_sum, rescaled to the maximum `row_max`."""
+    return tl.load(exp_sum, valid, 0.0) * tl.exp(
+        tl.load(max_logit, valid, -INF) - tl.where(row_max == -INF, 0.0, row_max)
+    )
 
 
 @triton.jit
-def share_of(weight: tl.tensor, total: tl.tensor) -> tl.tensor:
+def share_of(weight: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
     """Division is approximate, but a partial merged with empty ones alone must keep its bits."""
-    return tl.where(weight == total, 1.0, weight / total)
+    return tl.where(weight == row_sum, 1.0, weight / row_sum)
 
 
 @triton.jit
 def store_results(
     results: tl.tuple,
     row: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     channel: tl.tensor,
     out: tl.tensor,
     max_logit: tl.tensor,
     exp_sum: tl.tensor,
     V_DIM: tl.constexpr,
 ) -> None:
-    """Writes to the contiguous `(out,)` or `(out, max_logit, exp_sum)`. Grid axis 1 goes over slices of channels."""
-    tl.store(results[0] + row[:, None] * V_DIM + channel, out, live[:, None] & (channel < V_DIM))
+    """Writes to the contiguous `(out,)` or `(out, max_logit, exp_sum)`. Grid axis 1 indexes tiles of channels."""
+    tl.store(results[0] + row[:, None] * V_DIM + channel, out, valid[:, None] & (channel < V_DIM))
     if len(results) == 3:
-        tl.store(results[1] + row, max_logit, live & (tl.program_id(1) == 0))
-        tl.store(results[2] + row, exp_sum, live & (tl.program_id(1) == 0))
+        tl.store(results[1] + row, max_logit, valid & (tl.program_id(1) == 0))
+        tl.store(results[2] + row, exp_sum, valid & (tl.program_id(1) == 0))

@@ -13,7 +13,7 @@ from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
 
-TILE = 2048  # weights per program, unless one block is more
+TILE = 2048  # weights for each CTA, unless one block has more
 
 
 @ops.quantize.implement("triton")
@@ -120,7 +120,7 @@ def sort_table(
     index, other = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK), tl.arange(0, ENTRIES)[None, :]
     value, others = tl.load(source + index), tl.load(source + other)
     tl.store(table + index, value)
-    # A NaN compares with nothing, and would leave a place in the order unwritten.
+    # A NaN is unordered, and would leave an entry of `order` unwritten.
     value, others = tl.where(value == value, value, math.inf), tl.where(others == others, others, math.inf)
     later = (others > value[:, None]) | (others == value[:, None]) & (other > index[:, None])
     place = ENTRIES - 1 - tl.sum(later.to(tl.int32), axis=1)
@@ -168,7 +168,7 @@ def quantize_to_table(
 
 @triton.jit
 def mean_of_finite(scales: tl.tensor, mean: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
-    """One program, so that the order of the sum is fixed, and in float64, so that it cannot overflow."""
+    """One CTA, so that the order of the sum is fixed, and in float64, so that it cannot overflow."""
     total, finite_count = tl.zeros((TILE,), tl.float64), tl.zeros((TILE,), tl.int32)
     for start in range(0, count, TILE):
         i = start + tl.arange(0, TILE)

@@ -59,12 +59,12 @@ def rmsnorm_rope_kernel(
     REST: tl.constexpr = DIM - 2 * PAIRS
     b, s, head = locate(seq, HEADS, TILE_HEADS)
     source = x + b * x_strides[0] + s * x_strides[1] + head * x_strides[2]
-    target, live = out + ((b * seq + s) * HEADS + head) * DIM, head < HEADS
+    target, valid = out + ((b * seq + s) * HEADS + head) * DIM, head < HEADS
 
     wait_for_previous_kernel(PDL)
-    re = load_channels(source, x_strides[3], live, 0, PAIRS)
-    im = load_channels(source, x_strides[3], live, PAIRS, PAIRS)
-    rest = load_channels(source, x_strides[3], live, 2 * PAIRS, REST)
+    re = load_channels(source, x_strides[3], valid, 0, PAIRS)
+    im = load_channels(source, x_strides[3], valid, PAIRS, PAIRS)
+    rest = load_channels(source, x_strides[3], valid, 2 * PAIRS, REST)
     position = positions + b * position_batch_stride + s * position_stride
     angle = load_angles(position, frequencies, frequency_stride, PAIRS)
 
@@ -79,6 +79,6 @@ def rmsnorm_rope_kernel(
         rest = rest * inverse_rms * (weight_offset + rest_weight)
 
     re, im = rotate(re * scale, im * scale, angle)
-    store_channels(target, re, live, 0, PAIRS)
-    store_channels(target, im, live, PAIRS, PAIRS)
-    store_channels(target, rest * scale, live, 2 * PAIRS, REST)
+    store_channels(target, re, valid, 0, PAIRS)
+    store_channels(target, im, valid, PAIRS, PAIRS)
+    store_channels(target, rest * scale, valid, 2 * PAIRS, REST)

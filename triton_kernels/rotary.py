@@ -1,4 +1,4 @@
-"""What the two RoPE kernels share. Each program takes some heads of one token, which all turn by the same angles."""
+"""What the two RoPE kernels share. Each CTA takes some heads of one token, which all rotate by the same angles."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
 
 MANY_TOKENS = 64
-# An accurate sine is slow, and a thread computes it once for all the heads it holds. More than this crowds registers.
+# An accurate sine is slow, so a thread computes it once for several heads. More would need too many registers.
 ELEMENTS_PER_THREAD = 32
 
 
@@ -25,7 +25,7 @@ def launch_over_heads(plan: Plan, kernel: Any, x: Buffer, pairs: int, *arguments
 
 
 def _tile(many_tokens: bool, heads: int, dim: int) -> tuple[int, int]:
-    """The heads and the warps of a program. With few tokens, one head each gives the shortest wait."""
+    """The heads and the warps of a CTA. With few tokens, one head each gives the lowest latency."""
     width, per_warp = next_power_of_2(dim), 32 * ELEMENTS_PER_THREAD
     if many_tokens:
         return min(next_power_of_2(heads), max(1, per_warp // width)), min(16, max(1, width // per_warp))
@@ -34,7 +34,7 @@ def _tile(many_tokens: bool, heads: int, dim: int) -> tuple[int, int]:
 
 @triton.jit
 def locate(seq: tl.tensor, HEADS: tl.constexpr, TILE_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's batch index, its index in the sequence, and a column of its heads."""
+    """This CTA's batch index, its index in the sequence, and a column of its heads."""
     TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
     token, first_head = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE_HEADS
     head = first_head + tl.arange(0, TILE_HEADS)[:, None]
@@ -56,16 +56,16 @@ def rotate(re: tl.tensor, im: tl.tensor, angle: tl.tensor) -> tuple[tl.tensor, t
 
 @triton.jit
 def load_channels(
-    rows: tl.tensor, stride: tl.tensor, live: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
+    rows: tl.tensor, stride: tl.tensor, valid: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
     """COUNT channels from START on, as float32, padded with zeros to a power of two."""
     channel = tl.arange(0, padded(COUNT))[None, :]
-    return tl.load(rows + (START + channel).to(tl.int64) * stride, (channel < COUNT) & live, 0.0).to(tl.float32)
+    return tl.load(rows + (START + channel).to(tl.int64) * stride, (channel < COUNT) & valid, 0.0).to(tl.float32)
 
 
 @triton.jit
 def store_channels(
-    rows: tl.tensor, values: tl.tensor, live: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
+    rows: tl.tensor, values: tl.tensor, valid: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
 ) -> None:
     channel = tl.arange(0, values.shape[1])[None, :]
-    tl.store(rows + START + channel, values, (channel < COUNT) & live)
+    tl.store(rows + START + channel, values, (channel < COUNT) & valid)

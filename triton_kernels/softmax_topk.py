@@ -67,11 +67,11 @@ def softmax_topk_kernel(
         chosen = tl.where(slot == place, key, chosen)
 
     best = tl.where(slot < K, _logit_of(chosen), -INF)
-    top = tl.max(best, 1, keep_dims=True)
-    total = tl.sum(tl.exp((best if RENORMALIZE else x) - top), 1, keep_dims=True)
-    index, live = (chosen & INDEX_MASK).to(tl.int32), (row < rows) & (slot < K)
-    tl.store(weights + row * K + slot, tl.exp(best - top) / total, live)
-    tl.store(indices + row * K + slot, index if PREFER_LAST else index ^ INDEX_MASK, live)
+    row_max = tl.max(best, 1, keep_dims=True)
+    total = tl.sum(tl.exp((best if RENORMALIZE else x) - row_max), 1, keep_dims=True)
+    index, valid = (chosen & INDEX_MASK).to(tl.int32), (row < rows) & (slot < K)
+    tl.store(weights + row * K + slot, tl.exp(best - row_max) / total, valid)
+    tl.store(indices + row * K + slot, index if PREFER_LAST else index ^ INDEX_MASK, valid)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -111,7 +111,7 @@ def _load(
     PREFER_LAST: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, the experts, their float32 logits padded with −Inf, and their keys padded with 0."""
+    """This CTA's rows, the experts, their float32 logits padded with −Inf, and their keys padded with 0."""
     row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     expert = tl.arange(0, padded(EXPERTS))[None, :]
     source = logits + row * strides[0] + expert.to(tl.int64) * strides[1]
@@ -141,6 +141,6 @@ def _logit_of(key: tl.tensor) -> tl.tensor:
 def _next_below(keys: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Each row's largest key below `key`, or its largest of all when `key` is 0.
 
-    Unsigned subtraction wraps the smaller keys round to the top, in order, and leaves those already taken beneath them.
+    Unsigned subtraction wraps the smaller keys around to the largest values, in order, above those already taken.
     """
     return key + tl.max(keys - key, 1, keep_dims=True)

@@ -1,4 +1,4 @@
-"""DeepSeek's rotary embedding, which turns adjacent channels at the end of each head."""
+"""DeepSeek's rotary embedding, which rotates adjacent channels at the end of each head."""
 
 import triton
 import triton.language as tl
@@ -40,17 +40,17 @@ def tail_rope_kernel(
     COPIED: tl.constexpr = DIM - 2 * PAIRS
     b, s, head = locate(seq, HEADS, TILE_HEADS)
     source = x + b * x_strides[0] + s * x_strides[1] + head * x_strides[2]
-    target, live = out + ((b * seq + s) * HEADS + head) * DIM, head < HEADS
+    target, valid = out + ((b * seq + s) * HEADS + head) * DIM, head < HEADS
 
     wait_for_previous_kernel(PDL)
-    copied = load_channels(source, x_strides[3], live, 0, COPIED)
+    copied = load_channels(source, x_strides[3], valid, 0, COPIED)
     if PAIRS > 0:
-        tail = load_channels(source, x_strides[3], live, COPIED, 2 * PAIRS)
+        tail = load_channels(source, x_strides[3], valid, COPIED, 2 * PAIRS)
         position = positions + b * position_batch_stride + s * position_stride
         angle = direction * load_angles(position, frequencies, frequency_stride, PAIRS)
         re, im = tl.split(tail.reshape(TILE_HEADS, padded(PAIRS), 2))
         finite = is_finite(re) & is_finite(im) & is_finite(angle)
         re, im = rotate(re, im, angle)
         tail = tl.interleave(tl.where(finite, re, 0.0), tl.where(finite, im, 0.0))
-        store_channels(target, tail, live, COPIED, 2 * PAIRS)
-    store_channels(target, tl.where(is_finite(copied), copied, 0.0), live, 0, COPIED)
+        store_channels(target, tail, valid, COPIED, 2 * PAIRS)
+    store_channels(target, tl.where(is_finite(copied), copied, 0.0), valid, 0, COPIED)

@@ -16,7 +16,7 @@ from lowbit.conformance.case import draw_case
 from lowbit.conformance.ops import OPS
 from lowbit.triton_kernels.flash import splits
 from lowbit.triton_kernels.flash.config import choose_tiles, make_config
-from lowbit.triton_kernels.flash.rows import this_program
+from lowbit.triton_kernels.flash.rows import this_cta
 from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, launch, overriding
 
 PLANNER = importlib.import_module("lowbit.triton_kernels.attention")
@@ -69,14 +69,14 @@ def test_many_short_sequences_go_to_the_portable_kernel(steps, batch, length, sp
     assert [step.kernel.is_gluon() for step in steps] == [specialised]
 
 
-@pytest.mark.parametrize("room", [3, 16, 64])
-def test_splits_merge_alike_however_many_rows_a_program_takes(monkeypatch, device, room):
+@pytest.mark.parametrize("max_splits", [3, 16, 64])
+def test_splits_merge_alike_however_many_rows_a_cta_takes(monkeypatch, device, max_splits):
     """21 rows end within a tile, and the last of the three splits is empty for the first queries."""
     q, k, v = (torch.randn(1, length, heads, 72, device=device) for length, heads in ((7, 3), (768, 1), (768, 1)))
     results = []
     monkeypatch.setattr(splits, "MAX_ROWS_MERGED_SINGLY", 0)
-    for given in (1, room):
-        monkeypatch.setattr(PLANNER, "room_for_splits", lambda *_, given=given: given)
+    for given in (1, max_splits):
+        monkeypatch.setattr(PLANNER, "splits_to_fill_gpu", lambda *_, given=given: given)
         clear_caches()
         results.append(tk.attention_partial(q, k, v, last=torch.arange(7, device=device) * 127 - 1))
     torch.testing.assert_close(*results)
@@ -84,18 +84,18 @@ def test_splits_merge_alike_however_many_rows_a_program_takes(monkeypatch, devic
 
 @triton.jit
 def write_shares(out, batch, kv_len, splits, CONFIG: tl.constexpr):
-    program = this_program(batch, 1, kv_len, splits, CONFIG)
-    tl.store(out + 2 * tl.program_id(0), (program.b * splits + program.split) * CONFIG.kv_heads + program.kv_head)
-    tl.store(out + 2 * tl.program_id(0) + 1, program.first_row // CONFIG.rows)
+    cta = this_cta(batch, 1, kv_len, splits, CONFIG)
+    tl.store(out + 2 * tl.program_id(0), (cta.b * splits + cta.split) * CONFIG.kv_heads + cta.kv_head)
+    tl.store(out + 2 * tl.program_id(0) + 1, cta.first_row // CONFIG.rows)
 
 
-@pytest.mark.parametrize(("kv_len", "cacheful"), [(0, 18), (100, 18), (8192, 4), (6000, 6), (10**6, 1)])
-def test_programs_take_each_tile_once_and_the_streams_a_cacheful_at_a_time(kv_len, cacheful):
+@pytest.mark.parametrize(("kv_len", "l2_group"), [(0, 18), (100, 18), (8192, 4), (6000, 6), (10**6, 1)])
+def test_ctas_take_each_tile_once_in_groups_that_fit_l2(kv_len, l2_group):
     config = make_config(128, 128, 128, 128, 128, 128, 3, 1, "none", False, True, True, True)
     out = torch.empty(18 * 2, 2, dtype=torch.int32)
     launch(write_shares, (len(out),), out.device, out, 3, kv_len, 2, CONFIG=config)
-    cachefuls = [range(first, min(first + cacheful, 18)) for first in range(0, 18, cacheful)]
-    assert out.tolist() == [[stream, tile] for streams in cachefuls for tile in (1, 0) for stream in streams]
+    l2_groups = [range(first, min(first + l2_group, 18)) for first in range(0, 18, l2_group)]
+    assert out.tolist() == [[kv_slice, tile] for kv_slices in l2_groups for tile in (1, 0) for kv_slice in kv_slices]
 
 
 @pytest.mark.parametrize("hopper", [False, True])
@@ -106,8 +106,8 @@ def test_the_default_cases_reach_every_path(steps, hopper):
             backend._call_once(op, draw_case(op, "", 0, index), None)
     configs = [step.constants["CONFIG"] for step in steps if "CONFIG" in step.constants]
 
-    assert {config.squash.value for config in configs} == {"none", "scale", "tanh", "fast tanh"}
-    for switch in ("float32", "tma", "may_leak", "split"):
+    assert {config.transform.value for config in configs} == {"none", "scale", "tanh", "fast tanh"}
+    for switch in ("float32", "tma", "reads_masked_keys", "split"):
         assert {getattr(config, switch).value for config in configs} == {False, True}, switch
     reached = {(config.rows.value, config.keys.value, config.k_width.value, config.v_width.value) for config in configs}
     for few_rows in (False, True):

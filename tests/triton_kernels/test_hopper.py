@@ -30,15 +30,15 @@ def test_every_format_is_decoded_exactly_from_rows_that_end_anywhere(format, m):
 
 
 @pytest.mark.parametrize("n", range(1, 9))
-def test_a_tensor_may_end_on_any_word_of_a_piece(n):
+def test_a_tensor_may_end_on_any_word_of_a_16_byte_chunk(n):
     w = random_weights("q4_0", (n, 32), "cpu")
     x, columns = picked_columns(32, 32, torch.float16)
     assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
 
 
-@pytest.mark.parametrize(("m", "parts"), [(17, 1), (128, 1), (130, 2)])
-def test_the_rings_are_reused_and_the_parts_are_added(monkeypatch, m, parts):
-    monkeypatch.setattr(staged, "_parts", lambda *_: parts)
+@pytest.mark.parametrize(("m", "splits"), [(17, 1), (128, 1), (130, 2)])
+def test_stages_are_reused_and_splits_are_added(monkeypatch, m, splits):
+    monkeypatch.setattr(staged, "_choose_splits", lambda *_: splits)
     w = random_weights("q5_k", (5, 1024), "cpu")
     x, columns = picked_columns(m, 1024, torch.float16)
     with overriding(weights=2**26):
@@ -49,23 +49,23 @@ def test_the_rings_are_reused_and_the_parts_are_added(monkeypatch, m, parts):
     ("format", "m", "k", "split"),
     [("q5_k", 16, 1024, (1, 1)), ("q6_k", 5, 1280, (1, 3)), ("nf4", 11, 1824, (2, 2)), ("q4_0", 2, 1056, (4, 2))],
 )
-def test_teams_and_clusters_share_out_k_however_it_divides(monkeypatch, format, m, k, split):
-    monkeypatch.setattr(clustered, "_split", lambda *_: split)
+def test_slices_and_clusters_cover_k_however_it_divides(monkeypatch, format, m, k, split):
+    monkeypatch.setattr(clustered, "_choose_splits", lambda *_: split)
     w, x = random_weights(format, (70, k), "cpu"), torch.randn(m, k).half()
     expected = x.float() @ tk.dequantize(w, torch.float16).float().T
     torch.testing.assert_close(tk.linear(x, w).float(), expected, rtol=0, atol=2**-10 * expected.abs().max())
 
 
-@pytest.mark.parametrize("resident_teams", [1, 3, 4])
-def test_no_team_or_program_of_a_cluster_is_left_without_a_span(resident_teams):
+@pytest.mark.parametrize("slices_per_sm", [1, 3, 4])
+def test_no_slice_or_cta_of_a_cluster_is_left_without_a_span(slices_per_sm):
     for tiles, spans in itertools.product((1, 9, 33, 64, 500), range(1, 60)):
-        teams, parts = clustered._split(tiles, spans, 4, resident_teams, H100.sms)
-        assert teams <= resident_teams
-        assert 1 <= teams * parts <= min(spans, cluster.MAX_SUMS)
+        slices, splits = clustered._choose_splits(tiles, spans, 4, slices_per_sm, H100.sms)
+        assert slices <= slices_per_sm
+        assert 1 <= slices * splits <= min(spans, cluster.MAX_SUMS)
 
 
 @pytest.mark.parametrize("format", ["q5_k", "nf4"])
-def test_a_clustered_kernel_loads_nothing_before_the_kernel_ahead_is_done(format):
+def test_a_clustered_kernel_loads_nothing_before_the_previous_kernel_is_done(format):
     w, experts = random_weights(format, (2, 64, 512), "cpu"), torch.zeros(9, 2, dtype=torch.int32)
     with compile_only(H100) as kernels:
         tk.expert_linear(torch.empty(9, 512, dtype=torch.bfloat16), w, experts)
@@ -91,7 +91,7 @@ def test_an_absent_expert_is_not_read():
     assert torch.equal(tk.expert_linear(x, w, experts), torch.stack([expected, torch.zeros_like(expected)], 1))
 
 
-def test_the_largest_kernel_fits_overlaps_its_products_and_moves_no_weight_or_mask():
+def test_the_largest_kernel_fits_overlaps_its_wgmmas_and_moves_no_weight_or_mask():
     w, experts = random_weights("q8_0", (2, 65, 96), "cpu"), torch.zeros(70, 2, dtype=torch.int32)
     with compile_only(H100) as kernels:
         tk.expert_linear(torch.empty(70, 96, dtype=torch.bfloat16), w, experts)

@@ -67,9 +67,9 @@ def test_the_kernels_for_layers_conform_on_small_matrices(format):
 
 
 @pytest.mark.parametrize("format", ["q4_0", "q5_k", "q6_k", "nf4"])
-@pytest.mark.parametrize("teams", [2, 4])
-def test_the_teams_that_long_rows_get_conform_on_short_ones(monkeypatch, format, teams):
-    monkeypatch.setattr(clustered, "_split", lambda tiles, spans, *_: (teams, 2 if spans > teams else 1))
+@pytest.mark.parametrize("slices", [2, 4])
+def test_the_k_slices_that_long_rows_get_conform_on_short_ones(monkeypatch, format, slices):
+    monkeypatch.setattr(clustered, "_choose_splits", lambda tiles, spans, *_: (slices, 2 if spans > slices else 1))
     assert_conforms(MATMULS, format=format, cases=30, failures=None)
 
 

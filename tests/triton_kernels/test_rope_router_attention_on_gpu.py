@@ -114,8 +114,8 @@ def test_a_replayed_decode_step_follows_last(normal, device):
     ],
     ids=str,
 )
-def test_prefill_conforms_when_its_rings_go_round_several_times(monkeypatch, op, shape):
-    """The suite's own shapes are sized for the interpreter, and give a program only a tile or two of keys."""
+def test_prefill_conforms_when_its_ring_buffers_wrap_several_times(monkeypatch, op, shape):
+    """The suite's own shapes are sized for the interpreter, and give a CTA only a tile or two of keys."""
     _, dtypes = attention.REGIMES[0]
     monkeypatch.setattr(attention, "REGIMES", [(attention.Shape(*shape), dtypes)] * 30)
     cases, backends = (draw_case(op, "", 0, index) for index in range(20)), [load_backend("triton")]

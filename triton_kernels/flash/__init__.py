@@ -1,1 +1,1 @@
-"""The parts of the attention kernel."""
+"""The attention kernels."""

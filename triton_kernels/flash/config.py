@@ -15,15 +15,15 @@ FEW_ROWS = 16  # for each KV head
 MANY_ROWS = 4096  # in a whole call
 # ptxas 12.8 miscompiles a wgmma loop whose K tiles are 64 channels wide and whose V tiles are 32.
 MIN_WIDTH = 64
-# The specialised kernel is written for two groups of four warps, with 64 rows each.
+# The warp-specialised kernel is written for two consumer warpgroups, with 64 rows each.
 SPECIALISED = {"rows": 128, "warps": 4, "stages": 2, "specialised": True}
 
 
 class Tiles(NamedTuple):
-    """A row is one head of one query. A program takes `rows` of them through the keys, `keys` at a time.
+    """A row is one head of one query. A CTA takes `rows` of them, and loops over the keys `keys` at a time.
 
-    `k_width` channels go into one product with K, and a wider head takes several. `v_width` channels of the output
-    belong to one program, and a wider head takes several programs. `specialised` says which kernel they are for.
+    `k_width` channels go into one q·k product, and a wider head takes several. One CTA computes `v_width` channels of
+    the output, and a wider head takes several CTAs. `specialised` says which kernel the tiles are for.
     """
 
     rows: int
@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
     specialised: bool = False
 
     def shared_memory(self, element_size: int) -> int:
-        """At most: the queries, K and V for each stage of the pipeline, and the portable kernel's probabilities."""
+        """An upper bound: the queries, K and V for each pipeline stage, and the portable kernel's probabilities."""
         pipeline = self.stages * self.keys * (self.k_width + self.v_width)
         probabilities = 0 if self.specialised else self.rows * self.keys
         return element_size * (self.rows * self.k_width + pipeline + probabilities) + 4096
@@ -46,11 +46,11 @@ class Config:
     """The kernel's compile-time constants.
 
     Attributes:
-        squash: What happens to q·k before the softmax: "none", "scale", "tanh" or "fast tanh".
+        transform: What is applied to q·k before the softmax: "none", "scale", "tanh" or "fast tanh".
         float32: Whether the products keep float32's precision. Otherwise q, k and v share a 16-bit type.
         tma: Whether K and V arrive through the tensor memory accelerator, as descriptors and not as pointers.
-        may_leak: Whether a tile can hold a key that one of its rows must not see.
-        split: Whether several programs share each row's keys.
+        reads_masked_keys: Whether a tile can hold a key that is masked for one of its rows.
+        split: Whether each row's keys are split over several CTAs.
     """
 
     rows: tl.constexpr
@@ -61,16 +61,16 @@ class Config:
     v_dim: tl.constexpr
     kv_heads: tl.constexpr
     group: tl.constexpr
-    squash: tl.constexpr
+    transform: tl.constexpr
     float32: tl.constexpr
     tma: tl.constexpr
-    may_leak: tl.constexpr
+    reads_masked_keys: tl.constexpr
     split: tl.constexpr
 
 
 @functools.cache
 def make_config(*fields: object) -> Config:
-    """Equal fields give the same object, which the launch cache then hashes by identity."""
+    """Equal fields give the same object, so that the kernel cache can hash it by identity."""
     return Config(*map(tl.constexpr, fields))
 
 
@@ -89,7 +89,7 @@ def choose_tiles(
     v_dim: int,
     may_specialise: bool = False,
 ) -> Tiles:
-    """A row of the tuning table, cut down until it fits the card's shared memory."""
+    """A row of the tuning table, shrunk until it fits the card's shared memory."""
     k_width, v_width = (max(MIN_WIDTH, next_power_of_2(size)) for size in (dim, v_dim))
     widest, float32 = max(k_width, v_width), needs_float32(q_dtype, kv_dtype)
     fields: dict[str, Any] = {"rows": FEW_ROWS}

@@ -1,7 +1,8 @@
-"""Prefill on Hopper, in Gluon, with a job for each group of four warps.
+"""Warp-specialised prefill on Hopper, in Gluon.
 
-One group feeds K and V through two rings in shared memory. The other two take 64 rows each. They share every tile of
-keys but no barrier, so the tensor cores work for one while the other is at its softmax.
+A producer warpgroup loads K and V by TMA into two ring buffers. Two consumer warpgroups take 64 rows each. They read
+the same tiles but do not synchronise with each other, so the tensor cores work for one while the other computes its
+softmax.
 """
 
 from typing import NamedTuple
@@ -19,28 +20,28 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from lowbit.triton_kernels.flash.config import SPECIALISED
+from lowbit.triton_kernels.flash.mainloop import in_range, softmax_step, transform
 from lowbit.triton_kernels.flash.rows import (
     VARYING,
-    Program,
+    Work,
     key_ranges,
     key_span,
     query_rows,
     store_rows,
-    this_program,
+    this_cta,
 )
-from lowbit.triton_kernels.flash.sweep import in_range, softmax_step, squash
 from lowbit.triton_kernels.ptx.hopper import rounded_pair
-from lowbit.triton_kernels.ptx.intrinsics import INF, is_finite, rarely_faded, wait_for_previous_kernel
+from lowbit.triton_kernels.ptx.intrinsics import INF, is_finite, rescale_if_needed, wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
 
-SLOTS = gl.constexpr(SPECIALISED["stages"])
+STAGES = gl.constexpr(SPECIALISED["stages"])
 GROUP_ROWS = gl.constexpr(SPECIALISED["rows"] // 2)
-# Rows of 16-bit values, of which a thread takes 16 bytes.
+# For rows of 16-bit values: each thread takes 16 bytes.
 PLAIN = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 class Ring(NamedTuple):
-    """Tiles of K or V. Each slot has a barrier that says it is full, and one that says both groups are done with it."""
+    """Stages of K or V. Each has an mbarrier for being full, and one for both consumers having released it."""
 
     tiles: gl.shared_memory_descriptor
     full: gl.shared_memory_descriptor
@@ -48,7 +49,7 @@ class Ring(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """A program reads `count` tiles from key `start` on. All its rows see the keys `common_first` to `common_last`."""
+    """A CTA reads `count` tiles from key `start` on. All its rows see the keys `common_first` to `common_last`."""
 
     start: gl.tensor
     stop: gl.tensor
@@ -81,33 +82,33 @@ def attention_specialised(
     kv_len: gl.tensor,
     splits: gl.tensor,
     inner_scale: gl.tensor,
-    gain: gl.tensor,
+    outer_scale: gl.tensor,
     CONFIG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """The arguments are those of the portable kernel. The descriptors make the strides of k and v needless."""
-    program = this_program(batch, q_len, kv_len, splits, CONFIG)
+    """The arguments are those of the portable kernel. The strides of k and v are unused here."""
+    cta = this_cta(batch, q_len, kv_len, splits, CONFIG)
     ends = (first, first_batch_stride, first_stride), (last, last_batch_stride, last_stride)
     rings = _ring(k), _ring(v)
-    landed = _barriers(1, 1).index(0)
+    v_loaded = _barriers(1, 1).index(0)
     row = gl.arange(0, CONFIG.rows, gl.BlockedLayout([4], [32], [4], [0]))
-    spoilt = gl.allocate_shared_memory(gl.int32, [CONFIG.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]), 0 * row)
+    poisoned = gl.allocate_shared_memory(gl.int32, [CONFIG.rows], gl.SwizzledSharedLayout(1, 1, 1, [0]), 0 * row)
     shared_layout: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     queries = gl.allocate_shared_memory(k.dtype, [CONFIG.rows, CONFIG.k_width], shared_layout)
 
     wait_for_previous_kernel(PDL)
-    first_key, last_key = key_ranges(program, row, ends, CONFIG)
-    start, stop = key_span(program, first_key, last_key, CONFIG)
+    first_key, last_key = key_ranges(cta, row, ends, CONFIG)
+    start, stop = key_span(cta, first_key, last_key, CONFIG)
     count = gl.maximum(gl.cdiv(stop - start, CONFIG.keys), 1)  # with no key in range, one tile that is all masked
     keys = Keys(start, stop, count, gl.max(first_key), gl.minimum(gl.min(last_key), stop - 1))
 
-    work = program, ends, keys, rings, spoilt
-    rest = q, q_strides, queries, results, inner_scale, gain
+    work = cta, ends, keys, rings, poisoned
+    rest = q, q_strides, queries, results, inner_scale, outer_scale
     gl.warp_specialize(
         [
-            (_rows, (work, rest, 0, CONFIG)),
-            (_rows, (work, rest, GROUP_ROWS, CONFIG)),
-            (_feed, (work, k, v, landed, CONFIG)),
+            (_consumer, (work, rest, 0, CONFIG)),
+            (_consumer, (work, rest, GROUP_ROWS, CONFIG)),
+            (_producer, (work, k, v, v_loaded, CONFIG)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[232, 40],
@@ -115,116 +116,118 @@ def attention_specialised(
 
 
 @gluon.jit
-def _feed(work: gl.tuple, k: gl.tensor, v: gl.tensor, landed: gl.tensor, CONFIG: gl.constexpr) -> None:
+def _producer(work: gl.tuple, k: gl.tensor, v: gl.tensor, v_loaded: gl.tensor, CONFIG: gl.constexpr) -> None:
     """A masked key has p = 0, but 0 · NaN would still reach the row. So V is checked where some key may be masked."""
-    program, _, keys, rings, _ = work
+    cta, _, keys, rings, _ = work
     checked = 0
-    _fill(rings[0], 0, k, program, keys.start, rings[0].full.index(0))
-    for turn in range(keys.count):
-        slot, at = turn % SLOTS, keys.start + turn * CONFIG.keys
-        if turn + 1 < keys.count:  # K stays a tile ahead, so that it never waits for a check
-            _fill(rings[0], turn + 1, k, program, at + CONFIG.keys, rings[0].full.index((turn + 1) % SLOTS))
+    _fill(rings[0], 0, k, cta, keys.start, rings[0].full.index(0))
+    for step in range(keys.count):
+        stage, at = step % STAGES, keys.start + step * CONFIG.keys
+        if step + 1 < keys.count:  # K stays a tile ahead, so that it never waits for a check
+            _fill(rings[0], step + 1, k, cta, at + CONFIG.keys, rings[0].full.index((step + 1) % STAGES))
         if _at_edge(keys, at, CONFIG):
-            _fill(rings[1], turn, v, program, at, landed)
-            mbarrier.wait(landed, checked & 1)
+            _fill(rings[1], step, v, cta, at, v_loaded)
+            mbarrier.wait(v_loaded, checked & 1)
             checked += 1
-            if not _all_finite(rings[1].tiles.index(slot)):
-                _cleanse(rings[1].tiles.index(slot), at, work, CONFIG)
+            if not _all_finite(rings[1].tiles.index(stage)):
+                _zero_non_finite(rings[1].tiles.index(stage), at, work, CONFIG)
             tl.debug_barrier()
-            mbarrier.arrive(rings[1].full.index(slot))
+            mbarrier.arrive(rings[1].full.index(stage))
         else:
-            _fill(rings[1], turn, v, program, at, rings[1].full.index(slot))
+            _fill(rings[1], step, v, cta, at, rings[1].full.index(stage))
 
 
 @gluon.jit
-def _pieces(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+def _subtiles(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """16 keys by 64 channels each. A tile is stored in panels of 64 channels, and is swizzled only within a key."""
     return tile._reinterpret(tile.dtype, [tile.numel // 1024, 16, 64], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @gluon.jit
 def _all_finite(values: gl.shared_memory_descriptor) -> gl.tensor:
-    pieces, zeros = _pieces(values), gl.zeros((16, 64), values.dtype, PLAIN)
+    subtiles, zeros = _subtiles(values), gl.zeros((16, 64), values.dtype, PLAIN)
     zero_or_nan = zeros
-    for first in range(0, pieces.shape[0], 2):
+    for first in range(0, subtiles.shape[0], 2):
         for i in gl.static_range(2):
-            zero_or_nan = gl.fma(pieces.index(first + i).load(PLAIN), zeros, zero_or_nan)
+            zero_or_nan = gl.fma(subtiles.index(first + i).load(PLAIN), zeros, zero_or_nan)
     return gl.sum(gl.sum(zero_or_nan.to(gl.float32), 1)) == 0
 
 
 @gluon.jit
-def _cleanse(values: gl.tensor, at: gl.tensor, work: gl.tuple, CONFIG: gl.constexpr) -> None:
-    """Zeroes what is not finite in a tile of V, and marks the rows whose ranges held some of it."""
-    program, ends, keys, _, spoilt = work
+def _zero_non_finite(values: gl.tensor, at: gl.tensor, work: gl.tuple, CONFIG: gl.constexpr) -> None:
+    """Zeroes the non-finite values in a tile of V, and marks as poisoned the rows that do not mask them."""
+    cta, ends, keys, _, poisoned = work
     BY_ROW: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1])
-    pieces = _pieces(values)
-    for i in range(pieces.shape[0]):
-        piece = pieces.index(i).load(PLAIN)
-        bad_key = gl.min(is_finite(piece).to(gl.int32), 1) == 0
+    subtiles = _subtiles(values)
+    for i in range(subtiles.shape[0]):
+        subtile = subtiles.index(i).load(PLAIN)
+        bad_key = gl.min(is_finite(subtile).to(gl.int32), 1) == 0
         if gl.max(bad_key.to(gl.int32)) != 0:
-            pieces.index(i).store(gl.where(is_finite(piece), piece, 0.0))
+            subtiles.index(i).store(gl.where(is_finite(subtile), subtile, 0.0))
             fence_async_shared()
-            first, last = key_ranges(program, gl.arange(0, CONFIG.rows, gl.SliceLayout(1, BY_ROW)), ends, CONFIG)
+            first, last = key_ranges(cta, gl.arange(0, CONFIG.rows, gl.SliceLayout(1, BY_ROW)), ends, CONFIG)
             j = at + i * 16 % CONFIG.keys + gl.arange(0, 16, gl.SliceLayout(0, BY_ROW))
             bad = gl.convert_layout(bad_key.to(gl.int32), j.type.layout)
             found = gl.max(gl.where(in_range(j, first, gl.minimum(last, keys.stop - 1)), bad[None, :], 0), 1)
-            spoilt.store(spoilt.load(found.type.layout) | found)
+            poisoned.store(poisoned.load(found.type.layout) | found)
 
 
 @gluon.jit
-def _rows(work: gl.tuple, rest: gl.tuple, FIRST: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    """The product with one tile of V runs during the softmax of the next tile's scores."""
-    program, ends, keys, rings, spoilt = work
-    q, q_strides, all_queries, results, inner_scale, gain = rest
+def _consumer(work: gl.tuple, rest: gl.tuple, FIRST: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    """The p·V wgmma of one tile runs during the softmax of the next tile's scores."""
+    cta, ends, keys, rings, poisoned = work
+    q, q_strides, all_queries, results, inner_scale, outer_scale = rest
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.keys, 16])
     OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CONFIG.v_width, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
     DTYPE: gl.constexpr = all_queries.dtype
 
-    q_rows = query_rows(program, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, PLAIN)), q, q_strides, CONFIG)
+    q_rows = query_rows(cta, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, PLAIN)), q, q_strides, CONFIG)
     channel = gl.arange(0, CONFIG.k_width, gl.SliceLayout(0, PLAIN))[None, :]
     queries = all_queries.slice(FIRST, GROUP_ROWS)
     queries.store(gl.load(q_rows[:, None] + channel.to(gl.int64) * q_strides[3], channel < CONFIG.dim, 0.0))
     fence_async_shared()
-    first, last = key_ranges(program, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES)), ends, CONFIG)
+    first, last = key_ranges(cta, FIRST + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES)), ends, CONFIG)
     ranges = first, gl.minimum(last, keys.stop - 1)
     tl.debug_barrier()
 
     unused = gl.zeros((GROUP_ROWS, CONFIG.keys), gl.float32, SCORES)
-    top = gl.full((GROUP_ROWS,), -INF, gl.float32, gl.SliceLayout(1, SCORES))
+    row_max = gl.full((GROUP_ROWS,), -INF, gl.float32, gl.SliceLayout(1, SCORES))
     if CONFIG.k_width <= 128 and CONFIG.v_width <= 128:  # there are registers to spare
         queries = queries.load(gl.DotOperandLayout(0, SCORES, 2))
     products = warpgroup_mma(queries, _acquire(rings[0], 0).permute((1, 0)), unused, use_acc=False)
     _release(rings[0], 0)
-    p, fade, top = softmax_step(_scores(products, keys, 0, ranges, inner_scale, CONFIG), top, gain)
-    total, acc = gl.sum(p, 1), gl.zeros((GROUP_ROWS, CONFIG.v_width), gl.float32, OUT)
+    p, rescale, row_max = softmax_step(_scores(products, keys, 0, ranges, inner_scale, CONFIG), row_max, outer_scale)
+    row_sum, acc = gl.sum(p, 1), gl.zeros((GROUP_ROWS, CONFIG.v_width), gl.float32, OUT)
     pairs = _paired(p, DTYPE)
-    for turn in range(1, keys.count):
+    for step in range(1, keys.count):
         weights = _operand(pairs, DTYPE, OPERAND)
-        tile = _acquire(rings[0], turn).permute((1, 0))
+        tile = _acquire(rings[0], step).permute((1, 0))
         products = warpgroup_mma(queries, tile, unused, use_acc=False, is_async=True)
-        acc = warpgroup_mma(weights, _acquire(rings[1], turn - 1), _faded(acc, fade, CONFIG), is_async=True)
+        acc = warpgroup_mma(weights, _acquire(rings[1], step - 1), _rescaled(acc, rescale, CONFIG), is_async=True)
         products = warpgroup_mma_wait(1, [products])
-        _release(rings[0], turn)
-        p, fade, top = softmax_step(_scores(products, keys, turn, ranges, inner_scale, CONFIG), top, gain)
-        total = total * fade + gl.sum(p, 1)
+        _release(rings[0], step)
+        p, rescale, row_max = softmax_step(
+            _scores(products, keys, step, ranges, inner_scale, CONFIG), row_max, outer_scale
+        )
+        row_sum = row_sum * rescale + gl.sum(p, 1)
         acc, _ = warpgroup_mma_wait(0, [acc, weights])
-        _release(rings[1], turn - 1)
+        _release(rings[1], step - 1)
         pairs = _paired(p, DTYPE)
     weights = _operand(pairs, DTYPE, OPERAND)
-    acc = warpgroup_mma(weights, _acquire(rings[1], keys.count - 1), _faded(acc, fade, CONFIG))
+    acc = warpgroup_mma(weights, _acquire(rings[1], keys.count - 1), _rescaled(acc, rescale, CONFIG))
 
     BY_ROW: gl.constexpr = gl.SliceLayout(1, OUT)
-    top, total = gl.convert_layout(top, BY_ROW), gl.convert_layout(total, BY_ROW)
-    factor = gl.where(total == 0, 0.0, 1 / total)
-    factor = gl.where(spoilt.slice(FIRST, GROUP_ROWS).load(BY_ROW) != 0, float("nan"), factor)
+    row_max, row_sum = gl.convert_layout(row_max, BY_ROW), gl.convert_layout(row_sum, BY_ROW)
+    factor = gl.where(row_sum == 0, 0.0, 1 / row_sum)
+    factor = gl.where(poisoned.slice(FIRST, GROUP_ROWS).load(BY_ROW) != 0, float("nan"), factor)
     row, channel = FIRST + gl.arange(0, GROUP_ROWS, BY_ROW), gl.arange(0, CONFIG.v_width, gl.SliceLayout(0, OUT))
-    store_rows(program, row, channel[None, :], results, acc * factor[:, None], top * gain, total, CONFIG)
+    store_rows(cta, row, channel[None, :], results, acc * factor[:, None], row_max * outer_scale, row_sum, CONFIG)
 
 
 @gluon.jit
 def _paired(p: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Words of two 16-bit floats. Carried round a loop singly, they would be taken apart and joined on each turn."""
+    """Words of two 16-bit floats. As separate loop-carried values they would be unpacked and repacked every step."""
     even, odd = gl.split(p.reshape(p.shape[0], p.shape[1] // 2, 2))
     return rounded_pair(even, odd, DTYPE)
 
@@ -237,9 +240,9 @@ def _operand(pairs: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 
 @gluon.jit
 def _scores(
-    products: gl.tensor, keys: Keys, turn: gl.tensor, ranges: gl.tuple, inner_scale: gl.tensor, CONFIG: gl.constexpr
+    products: gl.tensor, keys: Keys, step: gl.tensor, ranges: gl.tuple, inner_scale: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    scores, at = squash(products, inner_scale, CONFIG.squash), keys.start + turn * CONFIG.keys
+    scores, at = transform(products, inner_scale, CONFIG.transform), keys.start + step * CONFIG.keys
     if _at_edge(keys, at, CONFIG):
         j = gl.arange(0, CONFIG.keys, gl.SliceLayout(0, products.type.layout))[None, :]
         # Only these two bits of j differ between threads. Without them it is a constant, and takes no registers.
@@ -249,9 +252,9 @@ def _scores(
 
 
 @gluon.jit
-def _faded(acc: gl.tensor, fade: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    fade = gl.convert_layout(fade, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return rarely_faded(acc, fade, acc.shape[1] // 2) if CONFIG.v_width >= 256 else acc * fade
+def _rescaled(acc: gl.tensor, rescale: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    rescale = gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout))[:, None]
+    return rescale_if_needed(acc, rescale, acc.shape[1] // 2) if CONFIG.v_width >= 256 else acc * rescale
 
 
 @gluon.jit
@@ -261,8 +264,8 @@ def _at_edge(keys: Keys, at: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _ring(source: gl.tensor) -> Ring:
-    tiles = gl.allocate_shared_memory(source.dtype, [SLOTS] + source.block_shape, source.layout)
-    return Ring(tiles, _barriers(SLOTS, 1), _barriers(SLOTS, 2))
+    tiles = gl.allocate_shared_memory(source.dtype, [STAGES] + source.block_shape, source.layout)
+    return Ring(tiles, _barriers(STAGES, 1), _barriers(STAGES, 2))
 
 
 @gluon.jit
@@ -274,23 +277,23 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
 
 
 @gluon.jit
-def _fill(ring: Ring, turn: gl.tensor, source: gl.tensor, program: Program, at: gl.tensor, done: gl.tensor) -> None:
-    mbarrier.wait(ring.free.index(turn % SLOTS), turn // SLOTS & 1 ^ 1)  # the first wait on a slot passes at once
+def _fill(ring: Ring, step: gl.tensor, source: gl.tensor, cta: Work, at: gl.tensor, done: gl.tensor) -> None:
+    mbarrier.wait(ring.free.index(step % STAGES), step // STAGES & 1 ^ 1)  # the first wait on a stage passes at once
     mbarrier.expect(done, source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [program.b, at, program.kv_head, 0], done, ring.tiles.index(turn % SLOTS))
+    tma.async_copy_global_to_shared(source, [cta.b, at, cta.kv_head, 0], done, ring.tiles.index(step % STAGES))
 
 
 @gluon.jit
-def _acquire(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    mbarrier.wait(ring.full.index(turn % SLOTS), turn // SLOTS & 1)
-    return _tile(ring, turn % SLOTS)
+def _acquire(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
+    mbarrier.wait(ring.full.index(step % STAGES), step // STAGES & 1)
+    return _tile(ring, step % STAGES)
 
 
 @gluon.jit
-def _release(ring: Ring, turn: gl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(turn % SLOTS))
+def _release(ring: Ring, step: gl.tensor) -> None:
+    mbarrier.arrive(ring.free.index(step % STAGES))
 
 
 @gluon.jit
-def _tile(ring: Ring, slot: gl.tensor) -> gl.shared_memory_descriptor:
-    return ring.tiles.index(slot).reshape([ring.tiles.shape[2], ring.tiles.shape[4]])
+def _tile(ring: Ring, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    return ring.tiles.index(stage).reshape([ring.tiles.shape[2], ring.tiles.shape[4]])

@@ -1,4 +1,4 @@
-"""Split-KV decoding. With few rows, several programs share each row's keys, and a second kernel merges them."""
+"""Split-KV decoding. With few rows, each row's keys are split over several CTAs, and a second kernel merges them."""
 
 import triton
 import triton.language as tl
@@ -16,15 +16,15 @@ MERGE_WIDTH = 64
 MAX_ROWS_MERGED_SINGLY = 256
 
 
-def room_for_splits(gpu: Card, tiles: Tiles, programs: int) -> int:
-    """As many as fill the GPU once. A processor holds two portable programs with narrow heads, or one other."""
-    room = gpu.sms * (2 if max(tiles.k_width, tiles.v_width) <= 128 and not tiles.specialised else 1)
-    return min(room // programs, MAX_SPLITS)
+def splits_to_fill_gpu(gpu: Card, tiles: Tiles, ctas: int) -> int:
+    """For one wave. An SM holds two CTAs of the portable kernel with narrow heads, and otherwise one."""
+    wave = gpu.sms * (2 if max(tiles.k_width, tiles.v_width) <= 128 and not tiles.specialised else 1)
+    return min(wave // ctas, MAX_SPLITS)
 
 
-def count_splits(room: int, rows: int, kv_len: int) -> int:
-    """Many rows make a large scratch, so it takes more keys for a split to pay."""
-    return max(1, min(room, kv_len // (MIN_KEYS_PER_SPLIT * (2 if rows >= MANY_ROWS else 1))))
+def count_splits(max_splits: int, rows: int, kv_len: int) -> int:
+    """Many rows need a large scratch buffer, so it takes more keys for a split to pay."""
+    return max(1, min(max_splits, kv_len // (MIN_KEYS_PER_SPLIT * (2 if rows >= MANY_ROWS else 1))))
 
 
 def new_scratch(plan: Plan, slots: int, v_dim: int) -> Buffer:
@@ -38,10 +38,10 @@ def scratch_fields(scratch: tl.tensor, slots: tl.tensor, V_DIM: tl.constexpr) ->
 
 
 def merge_splits(
-    plan: Plan, scratch: Buffer, results: tuple[Buffer, ...], rows: int, splits: int, room: int, v_dim: int
+    plan: Plan, scratch: Buffer, results: tuple[Buffer, ...], rows: int, splits: int, max_splits: int, v_dim: int
 ) -> None:
-    """The less `room` for splits, the more rows a program takes. That does not change as the keys grow."""
-    most = MAX_SPLITS if rows <= MAX_ROWS_MERGED_SINGLY or room > 16 else 16 if room > 4 else 4
+    """The tile depends on `max_splits` and not on `splits`, so that a growing cache compiles nothing new."""
+    most = MAX_SPLITS if rows <= MAX_ROWS_MERGED_SINGLY or max_splits > 16 else 16 if max_splits > 4 else 4
     tile_rows = MAX_SPLITS // most
     grid = cdiv(rows, tile_rows), max(1, cdiv(v_dim, MERGE_WIDTH))
     plan.launch(
@@ -65,12 +65,12 @@ def merge_kv_splits(
     outs, max_logits, exp_sums = scratch_fields(scratch, rows * splits, V_DIM)
     row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     split = tl.arange(0, SPLITS)[:, None]
-    slot, live = row * splits + split, (split < splits) & (row < rows)
+    slot, valid = row * splits + split, (split < splits) & (row < rows)
     wait_for_previous_kernel(PDL)
 
-    parts = tl.load(outs + slot[:, :, None] * V_DIM + channel, live[:, :, None] & (channel < V_DIM), 0.0)
-    top = tl.max(tl.load(max_logits + slot, live, -INF), 0)
-    weights = weight_of(max_logits + slot, exp_sums + slot, live, top)
-    total = tl.sum(weights, 0)
-    out = tl.sum(share_of(weights, total)[:, :, None] * parts, 0)
-    store_results(results, row, row < rows, channel, out, top, total, V_DIM)
+    partials = tl.load(outs + slot[:, :, None] * V_DIM + channel, valid[:, :, None] & (channel < V_DIM), 0.0)
+    row_max = tl.max(tl.load(max_logits + slot, valid, -INF), 0)
+    weights = weight_of(max_logits + slot, exp_sums + slot, valid, row_max)
+    row_sum = tl.sum(weights, 0)
+    out = tl.sum(share_of(weights, row_sum)[:, :, None] * partials, 0)
+    store_results(results, row, row < rows, channel, out, row_max, row_sum, V_DIM)

@@ -38,19 +38,21 @@ class HopperModel:
 
     def own_shared_memory(self, size: int) -> tl.tensor:
         self.memory = np.full(BASE + size, 255, np.uint8)
-        self.gates: dict[int, list[Transfer]] = {}
+        self.barriers: dict[int, list[Transfer]] = {}
         self.groups: deque[list[Transfer]] = deque([[]])  # the last is not yet committed
-        self.products: deque[tuple[np.ndarray, int]] = deque()
+        self.wgmmas: deque[tuple[np.ndarray, int]] = deque()
         return tl.tensor(TensorHandle(np.array([BASE], np.int32), tl.int32), tl.int32)
 
-    def start_copy(self, target: Array, source: Array, wanted: Array, size: int, blank: Array = False) -> None:
-        target, source, wanted, blank = (array.ravel() for array in np.broadcast_arrays(target, source, wanted, blank))
-        if len(threads := np.flatnonzero(wanted)):
+    def start_copy(self, target: Array, source: Array, enabled: Array, size: int, zero_fill: Array = False) -> None:
+        target, source, enabled, zero_fill = (
+            array.ravel() for array in np.broadcast_arrays(target, source, enabled, zero_fill)
+        )
+        if len(threads := np.flatnonzero(enabled)):
             addresses, data = self._start(target[threads], source[threads], size)
-            self.groups[-1].append((addresses, np.where(blank[threads, None], 0, data)))
+            self.groups[-1].append((addresses, np.where(zero_fill[threads, None], 0, data)))
 
-    def start_copy_or_zeros(self, target: Array, source: Array, wanted: Array, blank: Array) -> None:
-        self.start_copy(target, source, wanted, 16, blank)
+    def start_copy_or_zeros(self, target: Array, source: Array, enabled: Array, zero_fill: Array) -> None:
+        self.start_copy(target, source, enabled, 16, zero_fill)
 
     def end_copy_group(self) -> None:
         self.groups.append([])
@@ -61,24 +63,24 @@ class HopperModel:
                 self.memory[addresses] = data
         return _tensor(np.broadcast_to(address, anchor.shape), tl.int32)
 
-    def wait_for_team(self, address: Array, anchor: Array, team: Array, threads: int) -> tl.tensor:
-        _require((team.ravel() == np.arange(team.size) // threads).all(), "a named barrier has the wrong threads")
+    def wait_for_slice(self, address: Array, anchor: Array, k_slice: Array, threads: int) -> tl.tensor:
+        _require((k_slice.ravel() == np.arange(k_slice.size) // threads).all(), "a named barrier has the wrong threads")
         return self.wait_for_copies(address, anchor)
 
     def sync_warp(self) -> None:
         """All threads run in lockstep here."""
 
-    def open_gate(self, gate: Array) -> None:
-        self.gates[gate.item()] = []
+    def init_mbarrier(self, barrier: Array) -> None:
+        self.barriers[barrier.item()] = []
 
-    def release(self, gate: Array, buffer: Array, source: Array, wanted: Array, size: int, _: int) -> None:
-        if wanted:
-            self.gates[gate.item()].append(self._start(buffer.ravel(), source.ravel(), size))
+    def release(self, barrier: Array, buffer: Array, source: Array, enabled: Array, size: int, _: int) -> None:
+        if enabled:
+            self.barriers[barrier.item()].append(self._start(buffer.ravel(), source.ravel(), size))
 
-    def acquire(self, gate: Array, fill: Array) -> None:
-        fills = self.gates[gate.item()]
-        _require(len(fills) == np.asarray(fill).item() + 1, "a wait on an mbarrier would never end")
-        addresses, data = fills[-1]
+    def acquire(self, barrier: Array, phase: Array) -> None:
+        copies = self.barriers[barrier.item()]
+        _require(len(copies) == np.asarray(phase).item() + 1, "a wait on an mbarrier would never end")
+        addresses, data = copies[-1]
         self.memory[addresses] = data
 
     def shared_load(self, address: Array, count: int) -> tl.tensor:
@@ -89,37 +91,37 @@ class HopperModel:
     def rounded_pair(self, low: Array, high: Array, dtype: tl.dtype) -> tl.tensor:
         return _tensor(np.stack([low, high], -1).astype(_numpy_type(dtype)).view(np.int32)[..., 0], tl.int32)
 
-    def start_product(self, total: Registers, a: Registers, b: Array, dtype: tl.dtype) -> tuple[tl.tensor, ...]:
-        if not self.products:
-            self.total = np.stack(total).astype(np.float64)
-        self.products.append((_fragment_rows(a, dtype), b.item()))
-        return (_tensor(np.full(total[0].shape, np.nan), tl.float32),) * len(total)
+    def start_wgmma(self, acc: Registers, a: Registers, b: Array, dtype: tl.dtype) -> tuple[tl.tensor, ...]:
+        if not self.wgmmas:
+            self.acc = np.stack(acc).astype(np.float64)
+        self.wgmmas.append((_fragment_rows(a, dtype), b.item()))
+        return (_tensor(np.full(acc[0].shape, np.nan), tl.float32),) * len(acc)
 
-    def wait_for_products(self, total: Registers, pending: int) -> tuple[tl.tensor, ...]:
-        while len(self.products) > pending:
-            self._multiply(*self.products.popleft())
-        return tuple(_tensor(register, tl.float32) for register in (total if pending else self.total))
+    def wait_for_wgmma(self, acc: Registers, pending: int) -> tuple[tl.tensor, ...]:
+        while len(self.wgmmas) > pending:
+            self._multiply(*self.wgmmas.popleft())
+        return tuple(_tensor(register, tl.float32) for register in (acc if pending else self.acc))
 
-    def small_product(self, total: Registers, a: Registers, b: Registers, dtype: tl.dtype) -> tuple[tl.tensor, ...]:
+    def mma(self, acc: Registers, a: Registers, b: Registers, dtype: tl.dtype) -> tuple[tl.tensor, ...]:
         left, right = _fragment_rows(a, dtype).reshape(-1, 16, 64), _fragment_rows(b, dtype).reshape(-1, 8, 64)
         product = left.astype(np.float64) @ right.astype(np.float64).mT
         # (quad, row, lane, token) becomes (row, token) by (quad, lane).
         product = product.reshape(-1, 2, 4, 2).transpose(1, 3, 0, 2).reshape(4, -1, 1, 1)
-        return tuple(_tensor(register, tl.float32) for register in np.stack(total) + product)
+        return tuple(_tensor(register, tl.float32) for register in np.stack(acc) + product)
 
     def add_over_cluster(
-        self, total: Registers, address: Array, parts: Array, wanted: Array, teams: int, stride: int
+        self, acc: Registers, address: Array, splits: Array, enabled: Array, slices: int, stride: int
     ) -> tuple[tl.tensor, ...]:
         """CTAs run in turn, so only the last of a cluster can receive the sum."""
-        cta, parts = tl.program_id(0).handle.data.item(), np.asarray(parts).item()
-        words = address.reshape(-1, 1) // 4 + np.arange(len(total)) // 4 * 128 + np.arange(len(total)) % 4
+        cta, splits = tl.program_id(0).handle.data.item(), np.asarray(splits).item()
+        words = address.reshape(-1, 1) // 4 + np.arange(len(acc)) // 4 * 128 + np.arange(len(acc)) % 4
         floats, sums = self.memory.view(np.float32), np.zeros(words.shape, np.float32)
-        floats[words] = np.stack(total, -1).reshape(words.shape)
-        self.cluster_memory[cta % parts] = floats
-        if len(readers := np.flatnonzero(wanted)):
-            _require(cta % parts == parts - 1, "only the last CTA of a cluster can be modelled as reading the others")
-            for other, team in itertools.product(range(parts), range(teams)):
-                sums[readers] += self.cluster_memory[other][words[readers] + team * stride // 4]
+        floats[words] = np.stack(acc, -1).reshape(words.shape)
+        self.cluster_memory[cta % splits] = floats
+        if len(readers := np.flatnonzero(enabled)):
+            _require(cta % splits == splits - 1, "only the last CTA of a cluster can be modelled as reading the others")
+            for other, k_slice in itertools.product(range(splits), range(slices)):
+                sums[readers] += self.cluster_memory[other][words[readers] + k_slice * stride // 4]
         return tuple(_tensor(register.reshape(address.shape), tl.float32) for register in sums.T)
 
     def leave_cluster(self) -> None:
@@ -138,12 +140,12 @@ class HopperModel:
 
     def _multiply(self, a: np.ndarray, tile: int) -> None:
         _require(tile % 1024 == 0, "a swizzled tile is misaligned")
-        token = np.arange(2 * len(self.total))[:, None]
+        token = np.arange(2 * len(self.acc))[:, None]
         chunks = self.memory[tile : tile + 128 * len(token)].view(a.dtype).reshape(-1, 8, 8)
         b = chunks[token, np.arange(8) ^ token % 8].reshape(-1, 64)
         product = a.astype(np.float64) @ b.astype(np.float64).T
         # (quad, row, eight tokens, lane, token) becomes (eight tokens, row, token) by (quad, lane).
-        self.total += product.reshape(len(a), 2, -1, 4, 2).transpose(2, 1, 4, 0, 3).reshape(self.total.shape)
+        self.acc += product.reshape(len(a), 2, -1, 4, 2).transpose(2, 1, 4, 0, 3).reshape(self.acc.shape)
 
 
 _MODELLED = [

@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter its bookkeeping, which takes ten times as long as the arithmetic. No result changes.
+"""Skips the bookkeeping of Triton's interpreter, which takes ten times as long as the arithmetic. No result changes.
 
 What a builtin checks, and the type that it gives, depend only on its signature: the types of its tensors and the values
 of its constants. So the first call of a signature goes through Triton, and later ones straight to NumPy.

@@ -1,7 +1,7 @@
-"""The small kernel ahead of a tiled product, which copies x into the order in which the weights are decoded.
+"""The small kernel before `staged` and `tiled`, which permutes x's columns to match the decoded weights.
 
-Each quad of a warp holds two rows of w, and each of its lanes decodes four runs of a span straight into the product's
-left operand. That fixes an order of k. The copy also pads x, gathers an expert's tokens and clears the counters.
+Each thread decodes four runs of a span straight into its registers of the `mma` A operand, which fixes a permutation of
+k. This kernel applies the same one to x. It also pads x, gathers each expert's tokens and zeroes the split-K counters.
 """
 
 import triton
@@ -12,22 +12,22 @@ from lowbit.arrays import cdiv
 from lowbit.triton_kernels.formats import decoder
 from lowbit.triton_kernels.formats.runs import SPAN, paired_column
 from lowbit.triton_kernels.matmul.operands import Routing, row_of_x, tile_count, token_at
-from lowbit.triton_kernels.matmul.split import Split
+from lowbit.triton_kernels.matmul.split_k import SplitK
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
 
 
 def arrange(
-    plan: Plan, x: Buffer, m: int, format: str, tokens: int, split: Split, routing: Routing, swizzled: bool = False
+    plan: Plan, x: Buffer, m: int, format: str, tokens: int, workspace: SplitK, routing: Routing, swizzled: bool = False
 ) -> Buffer:
-    """`[token tile, span, token, SPAN]`, or if `swizzled` each span as four of the tiles that `start_product` takes."""
+    """Gives x as `[token tile, span, token, SPAN]`. If `swizzled`, each span is four tiles for `start_wgmma`."""
     k, partner = x.shape[1], decoder(format, 0, 256).partner.value
     lines = tile_count(m, tokens, routing) * cdiv(k, 256) * tokens
     arranged = plan.empty([lines * 256], x.dtype)
     plan.launch(
-        arrange_x, (lines // 16,), x, arranged, split.arrived, routing, *x.strides, m, k,
-        split.arrived.size, PARTNER=partner, TOKENS=tokens, SWIZZLED=swizzled, num_warps=16,
+        arrange_x, (lines // 16,), x, arranged, workspace.arrived, routing, *x.strides, m, k,
+        workspace.arrived.size, PARTNER=partner, TOKENS=tokens, SWIZZLED=swizzled, num_warps=16,
     )  # fmt: skip
     return arranged
 
@@ -48,9 +48,9 @@ def arrange_x(
     SWIZZLED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes one span of 16 tokens."""
+    """Each CTA copies one span of 16 tokens."""
     wait_for_previous_kernel(PDL)
-    if PDL and SWIZZLED:  # all earlier work is done, so the staged kernel may fetch its first weights
+    if PDL and SWIZZLED:  # earlier kernels are done, so `staged` may start to load its weights
         gdc_launch_dependents()
     for first in range(tl.program_id(0) * 128, tiles, tl.num_programs(0) * 128):
         tl.store(arrived + first + tl.arange(0, 128), 0, first + tl.arange(0, 128) < tiles)
@@ -62,7 +62,7 @@ def arrange_x(
     else:
         target = line * SPAN + place
     token = token_at(slab // spans * TOKENS + line, m, routing)
-    # The product takes two weights from each lane in turn.
+    # `mma` takes two consecutive values of k from each lane of a quad in turn.
     run, lane, within = place // 64, place // 2 % 4, place // 8 % 8 * 2 + place % 2
     column = slab % spans * SPAN + run // 2 * 128 + run % 2 * PARTNER + paired_column(lane, PARTNER) + within
     source = x + row_of_x(token, routing) * token_stride + column.to(tl.int64) * column_stride

@@ -1,8 +1,9 @@
-"""Tiles of 8 or 16 rows of 16-bit x on Hopper, in one launch. Each weight is rounded once to the type of x.
+"""Tiles of 8 or 16 rows of 16-bit x on Hopper, in one launch. Each weight is rounded once to the dtype of x.
 
-The weights pass through shared memory as in `staged`, but go to `mma`, which leaves the order of k free. So x needs no
-arranging: each lane reads the part of it that matches its own run. Teams of warps share out k, and so do the programs
-of a cluster, which add their sums in shared memory.
+The weights are staged in shared memory as in `staged`, but multiplied by `mma`, whose B operand comes from registers.
+So x needs no permuting kernel: each lane reads the columns that match its own run. k is divided twice: among the
+*slices* of a CTA, which are groups of warps, and among the CTAs of a cluster (split-K). Both are summed through
+distributed shared memory.
 """
 
 import functools
@@ -16,7 +17,8 @@ from lowbit.triton_kernels.formats import packed, staged_decoder
 from lowbit.triton_kernels.formats.registers import shared_load, stacked, unstacked
 from lowbit.triton_kernels.formats.runs import SPAN, paired_column
 from lowbit.triton_kernels.formats.staging import copy_span, scales_ahead, source_of
-from lowbit.triton_kernels.matmul.fragments import gathered_token_at, store_total, weight_operand
+from lowbit.triton_kernels.matmul.fragments import gathered_token_at, store_accumulator, weight_operand
+from lowbit.triton_kernels.matmul.occupancy import ctas_per_sm, pad_shared
 from lowbit.triton_kernels.matmul.operands import (
     NO_ROUTING,
     Output,
@@ -27,7 +29,6 @@ from lowbit.triton_kernels.matmul.operands import (
     tile_count,
 )
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
-from lowbit.triton_kernels.matmul.residence import padded, resident
 from lowbit.triton_kernels.ptx import cluster, hopper
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
@@ -40,44 +41,46 @@ MAX_TOKENS = 16
 def multiply(
     plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING
 ) -> None:
-    """A program takes `tokens` tokens, 8 or 16."""
-    m, (n, k), x, processors = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x), plan.gpu.sms
+    """A tile has `tokens` rows of x: 8 or 16."""
+    m, (n, k), x, sms = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x), plan.gpu.sms
     F, weights, token_tiles = staged_decoder(w, 256), packed(plan, w, k), tile_count(m, tokens, routing)
     tile = tiles_for(plan.gpu.capability)[f"clustered, tokens {tokens}"]
     rows, registers = tile["rows"], tile["registers"]
-    tiles, warps, team_shared = cdiv(n, rows) * token_tiles, rows // 16, 2 * (512 * tokens + rows * F.pitch.value)
-    teams, parts = _split(tiles, cdiv(k, 256), warps, resident(warps, registers, team_shared), processors)
+    tiles, warps, slice_shared = cdiv(n, rows) * token_tiles, rows // 16, 2 * (512 * tokens + rows * F.pitch.value)
+    slices, splits = _choose_splits(tiles, cdiv(k, 256), warps, ctas_per_sm(warps, registers, slice_shared), sms)
     plan.launch(
         matmul_clustered, (tiles,), x, weights, out, routing, x.strides[0], m, n, weights.data.nbytes, token_tiles,
-        parts, F=F, TOKENS=tokens, ROWS=rows, TEAMS=teams, num_warps=teams * warps, num_stages=1, maxnreg=registers,
-        cluster=parts, extra_shared=padded(teams * team_shared, _busiest(tiles, parts, processors)),
+        splits, F=F, TOKENS=tokens, ROWS=rows, SLICES=slices, num_warps=slices * warps, num_stages=1, maxnreg=registers,
+        cluster=splits, extra_shared=pad_shared(slices * slice_shared, _most_ctas_per_sm(tiles, splits, sms)),
     )  # fmt: skip
 
 
-def _busiest(tiles: int, parts: int, processors: int) -> int:
-    """The most programs that a processor gets. A cluster needs neighbours, so those above two leave some idle."""
-    return cdiv(tiles * parts, processors if parts <= 2 else processors * 3 // 4)
+def _most_ctas_per_sm(tiles: int, splits: int, sms: int) -> int:
+    """A cluster must fit within one GPC, so clusters of more than two CTAs leave some SMs idle."""
+    return cdiv(tiles * splits, sms if splits <= 2 else sms * 3 // 4)
 
 
 @functools.lru_cache(maxsize=4096)
-def _split(tiles: int, spans: int, warps: int, resident_teams: int, processors: int) -> tuple[int, int]:
-    """The teams of `warps` warps in a program, and the programs in a cluster, by a model that was fitted on an H100.
+def _choose_splits(tiles: int, spans: int, warps: int, slices_per_sm: int, sms: int) -> tuple[int, int]:
+    """The k slices in a CTA, of `warps` warps each, and the CTAs in a cluster, from a cost model fitted on an H100.
 
-    Its unit is the time for one span in four warps of the busiest processor.
+    Its unit is the time for one span in four warps of the busiest SM.
     """
 
-    def time(split: tuple[int, int]) -> float:
-        teams, parts = split
-        busy = _busiest(tiles, parts, processors) * teams
+    def time(choice: tuple[int, int]) -> float:
+        slices, splits = choice
+        busy = _most_ctas_per_sm(tiles, splits, sms) * slices
         work = busy * warps / 4
-        return (work + 0.5 * cdiv(busy, resident_teams)) * cdiv(spans, teams * parts) + work
+        return (work + 0.5 * cdiv(busy, slices_per_sm)) * cdiv(spans, slices * splits) + work
 
     most = min(spans, cluster.MAX_SUMS)
-    splits = [(teams, parts) for teams in (1, 2, 4) if teams <= resident_teams for parts in range(1, most // teams + 1)]
-    return min(splits, key=time)
+    choices = [
+        (slices, splits) for slices in (1, 2, 4) if slices <= slices_per_sm for splits in range(1, most // slices + 1)
+    ]
+    return min(choices, key=time)
 
 
-@triton.jit(do_not_specialize=["m", "n", "nbytes", "token_tiles", "parts"])
+@triton.jit(do_not_specialize=["m", "n", "nbytes", "token_tiles", "splits"])
 def matmul_clustered(
     x: tl.tensor,
     w: tl.tuple,
@@ -88,38 +91,38 @@ def matmul_clustered(
     n: tl.tensor,
     nbytes: tl.int64,
     token_tiles: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     F: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
-    TEAMS: tl.constexpr,
+    SLICES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes ROWS rows of w, one tile of tokens and one of `parts` ranges of k, a span for each team a step.
+    """Each CTA takes ROWS rows of w, one tile of tokens and one of `splits` ranges of k.
 
-    A team has a ring of two slots, and a slot holds a span of x and then one of w.
+    In each step, each slice takes one span. A slice has two stages, and a stage holds a span of x and then one of w.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
-    THREADS: tl.constexpr = 2 * ROWS  # in a team
+    THREADS: tl.constexpr = 2 * ROWS  # in a slice
     X_BYTES: tl.constexpr = 2 * TOKENS * SPAN
-    SLOT: tl.constexpr = X_BYTES + ROWS * F.pitch
-    every = tl.arange(0, TEAMS * THREADS)[:, None, None]
-    team, thread, warp, lane = every // THREADS, every % THREADS, every % THREADS // 32, every % 32
-    ring = hopper.own_shared_memory(TEAMS * 2 * SLOT) + team * (2 * SLOT)
+    STAGE: tl.constexpr = X_BYTES + ROWS * F.pitch
+    every = tl.arange(0, SLICES * THREADS)[:, None, None]
+    k_slice, thread, warp, lane = every // THREADS, every % THREADS, every % THREADS // 32, every % 32
+    ring = hopper.own_shared_memory(SLICES * 2 * STAGE) + k_slice * (2 * STAGE)
 
-    tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     first_row, position = tile // token_tiles * ROWS, tile % token_tiles * TOKENS
-    last_span, steps = tl.cdiv(w.k, SPAN) - 1, tl.cdiv(w.k, TEAMS * SPAN)
-    first, end = part * steps // parts, (part + 1) * steps // parts
-    if PDL and routing.experts is None:  # the kernel ahead may still be choosing the experts
-        prefetch_rows(w, first_row, first * TEAMS, n, F, ROWS, TEAMS, TEAMS * THREADS)
+    last_span, steps = tl.cdiv(w.k, SPAN) - 1, tl.cdiv(w.k, SLICES * SPAN)
+    first, end = split * steps // splits, (split + 1) * steps // splits
+    if PDL and routing.experts is None:  # the previous kernel may still be writing `experts`
+        prefetch_rows(w, first_row, first * SLICES, n, F, ROWS, SLICES, SLICES * THREADS)
     wait_for_previous_kernel(PDL)
     matrix, k = matrix_for(position, m, n, w.k, routing)
     if routing.experts is not None:
-        matrix, end = tl.where(k > 0, matrix, 0), tl.where(k > 0, end, first)  # an absent expert has none
-    row, column = thread // 4 * 2, paired_column(lane % 4, F.partner)  # a quad takes two neighbouring rows
+        matrix, end = tl.where(k > 0, matrix, 0), tl.where(k > 0, end, first)  # skips an absent expert
+    row, column = thread // 4 * 2, paired_column(lane % 4, F.partner)  # a quad takes two adjacent rows
     rows = matrix + tl.minimum(first_row + row, n - 1), matrix + tl.minimum(first_row + row + 1, n - 1)
-    source, first_span = source_of(w, matrix + first_row, nbytes, F), first * TEAMS + team
+    source, first_span = source_of(w, matrix + first_row, nbytes, F), first * SLICES + k_slice
     copy_span(source, ring + X_BYTES, 16 * warp, lane, tl.minimum(first_span, last_span), first < end, F)
     token = gathered_token_at(position + thread // (THREADS // TOKENS), m, routing)
     x += row_of_x(token, routing) * x_stride
@@ -127,58 +130,58 @@ def matmul_clustered(
     scales = scales_ahead(w, rows, first_span * SPAN + column, F)
 
     anchor = hopper.layout_anchor(w.data + 4 * every, n < 0)
-    total = hopper.zeros(every, TOKENS // 2)
+    acc = hopper.zeros(every, TOKENS // 2)
     for step in range(first, end):
-        slot, more, span = (step - first) & 1, step + 1 < end, step * TEAMS + team
+        stage, more, span = (step - first) & 1, step + 1 < end, step * SLICES + k_slice
         let_next_kernel_start(step + 1 >= end, PDL)
-        other = ring + (1 - slot) * SLOT
-        copy_span(source, other + X_BYTES, 16 * warp, lane, tl.minimum(span + TEAMS, last_span), more, F)
-        address = hopper.wait_for_team(ring + slot * SLOT, anchor, team, THREADS)
-        _copy_x(x, other, thread, span + TEAMS, w.k, (token >= 0) & more, THREADS // TOKENS, F)
-        present, scales = scales, scales_ahead(w, rows, (span + TEAMS) * SPAN + column, F)
+        other = ring + (1 - stage) * STAGE
+        copy_span(source, other + X_BYTES, 16 * warp, lane, tl.minimum(span + SLICES, last_span), more, F)
+        address = hopper.wait_for_slice(ring + stage * STAGE, anchor, k_slice, THREADS)
+        _copy_x(x, other, thread, span + SLICES, w.k, (token >= 0) & more, THREADS // TOKENS, F)
+        present, scales = scales, scales_ahead(w, rows, (span + SLICES) * SPAN + column, F)
         at = row, tl.minimum(span, last_span), column
         for RUN in tl.static_range(4):
             a = weight_operand(w, source, address + X_BYTES, present, at, RUN, F, DTYPE)
-            piece = (column + RUN % 2 * F.partner) // 8
+            chunk = (column + RUN % 2 * F.partner) // 8
             sums = ()
             for EIGHT in tl.static_range(TOKENS // 8):
                 b = ()
                 for HALF in tl.static_range(2):
-                    place = _place(lane // 4, piece + HALF, F) + (16 * EIGHT + RUN // 2) * SPAN
+                    place = _swizzled(lane // 4, chunk + HALF, F) + (16 * EIGHT + RUN // 2) * SPAN
                     b += unstacked(shared_load(address + place, 4))
-                sums += hopper.small_product(total[4 * EIGHT : 4 * EIGHT + 4], a, b, DTYPE)
-            total = sums
+                sums += hopper.mma(acc[4 * EIGHT : 4 * EIGHT + 4], a, b, DTYPE)
+            acc = sums
 
-    finishes = (team == 0) & (part == parts - 1)
-    if parts * TEAMS > 1:
+    stores = (k_slice == 0) & (split == splits - 1)
+    if splits * SLICES > 1:
         own = ring + X_BYTES + 16 * warp * F.pitch + 16 * lane
-        total = cluster.add_over_cluster(total, own, parts, finishes, TEAMS, 2 * SLOT)
-    store_total(out, stacked(total), thread, finishes, position, first_row, m, n, routing)
-    if parts > 1:
+        acc = cluster.add_over_cluster(acc, own, splits, stores, SLICES, 2 * STAGE)
+    store_accumulator(out, stacked(acc), thread, stores, position, first_row, m, n, routing)
+    if splits > 1:
         cluster.leave_cluster()
 
 
 @triton.jit
 def _copy_x(
     x: tl.tensor,
-    slot: tl.tensor,
+    stage: tl.tensor,
     thread: tl.tensor,
     span: tl.tensor,
     k: tl.tensor,
-    wanted: tl.tensor,
+    enabled: tl.tensor,
     PER_TOKEN: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
-    """Starts one group of copies, in which PER_TOKEN threads share a token's span. Past its row's end it is zeros."""
+    """Starts one `cp.async` group, in which PER_TOKEN threads copy a token's span. Columns past k become zeros."""
     for FIRST in tl.static_range(0, SPAN // 8, PER_TOKEN):
-        piece = FIRST + thread % PER_TOKEN
-        start, target = span * SPAN + 8 * piece, slot + _place(thread // PER_TOKEN, piece, F)
-        hopper.start_copy_or_zeros(target, x + tl.minimum(start, k - 8), wanted, start >= k)
+        chunk = FIRST + thread % PER_TOKEN
+        start, target = span * SPAN + 8 * chunk, stage + _swizzled(thread // PER_TOKEN, chunk, F)
+        hopper.start_copy_or_zeros(target, x + tl.minimum(start, k - 8), enabled, start >= k)
     hopper.end_copy_group()
 
 
 @triton.jit
-def _place(token: tl.tensor, piece: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Where a token's piece of 16 bytes lies in a slot. The eight that two quads read at once share no bank."""
-    FREE_BIT: tl.constexpr = 1 if F.partner == 64 else F.partner // 8  # one in which a quad's pieces do not differ
-    return token * 2 * SPAN + (piece ^ piece // 8 % 2 ^ token % 2 * FREE_BIT) * 16
+def _swizzled(token: tl.tensor, chunk: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The offset in a stage of a token's 16-byte chunk. The eight that two quads read at once share no bank."""
+    FREE_BIT: tl.constexpr = 1 if F.partner == 64 else F.partner // 8  # a bit that a quad's chunks have in common
+    return token * 2 * SPAN + (chunk ^ chunk // 8 % 2 ^ token % 2 * FREE_BIT) * 16

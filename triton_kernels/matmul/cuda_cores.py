@@ -1,4 +1,4 @@
-"""One row of x, or a few in float32, on the CUDA cores. No weight is rounded."""
+"""GEMV on the CUDA cores, for one row of x or a few in float32. No weight is rounded."""
 
 import triton
 import triton.language as tl
@@ -11,8 +11,8 @@ from lowbit.triton_kernels.formats.registers import load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run, paired_column
 from lowbit.triton_kernels.matmul.operands import (
     NO_ROUTING,
-    SHRINK,
-    SHRUNK_TOP,
+    PRESCALE,
+    PRESCALED_TOP,
     Output,
     Routing,
     aligned_rows,
@@ -41,7 +41,7 @@ def multiply(
     overlap: bool,
     routing: Routing = NO_ROUTING,
 ) -> None:
-    """A program takes `tokens` tokens, 1 or MAX_TOKENS."""
+    """A tile has `tokens` rows of x, 1 or MAX_TOKENS. With `overlap` it prefetches, and lets the next kernel start."""
     m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x)
     tile = tiles_for(plan.gpu.capability)[tile_name]
     rows, threads, token_tiles = tile["rows"], tile["threads"], tile_count(m, tokens, routing)
@@ -70,7 +70,7 @@ def matmul_cuda_cores(
     OVERLAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes ROWS rows of w. Its threads share out k, eight to a span, and each decodes two runs of 16."""
+    """Each CTA takes ROWS rows of w. Its threads divide k, eight to a span, and each decodes two runs of 16."""
     PER_LOAD: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     if PDL and OVERLAP:
         prefetch_rows(w, tl.program_id(0) // token_tiles * ROWS, 0, n, F, ROWS, THREADS // 8, THREADS)
@@ -82,7 +82,7 @@ def matmul_cuda_cores(
     x += row_of_x(token_at(position + tl.arange(0, TOKENS)[None, :, None], m, routing), routing) * x_stride
     column = paired_column(thread % 8, F.partner)
 
-    total = tl.zeros((THREADS, ROWS, TOKENS), tl.float32)
+    acc = tl.zeros((THREADS, ROWS, TOKENS), tl.float32)
     for first_span in range(0, tl.cdiv(k, SPAN), THREADS // 8):
         if OVERLAP:
             let_next_kernel_start((first_span + THREADS // 8) * SPAN >= k, PDL)
@@ -91,26 +91,26 @@ def matmul_cuda_cores(
             run = F.read(w, Place(row, span, column, STEP, 16), F)
             start = (span * (SPAN // 16) + column // 16) * 16 + STEP
             inputs = load_run(x + start, 16, PER_LOAD, start < k if F.overhang else True)
-            total += _shrunk_dot(run, inputs, F)
+            acc += _prescaled_dot(run, inputs, F)
 
     token = token_at(position + tl.arange(0, TOKENS)[None, :], m, routing)
-    store(out, tl.sum(total, 0) * (1 / SHRINK), token, first_row + tl.arange(0, ROWS)[:, None], n)
+    store(out, tl.sum(acc, 0) * (1 / PRESCALE), token, first_row + tl.arange(0, ROWS)[:, None], n)
 
 
 @triton.jit
-def _shrunk_dot(run: Run, x: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """SHRINK · Σ weight · x, as [threads, rows, tokens]. The scale and the minimum are applied to the sums."""
+def _prescaled_dot(run: Run, x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """PRESCALE · Σ weight · x, as [threads, rows, tokens]. The scale and the minimum are applied to the sums."""
     inputs = x.reshape(x.shape[0], 1, x.shape[1], 16).to(tl.float32)
     if F.small_codes:
-        biased, inputs_sum = bytes_under(run.codes, SHRUNK_TOP, tl.float32), tl.sum(inputs * SHRINK, 3)
+        biased, inputs_sum = bytes_under(run.codes, PRESCALED_TOP, tl.float32), tl.sum(inputs * PRESCALE, 3)
         if x.dtype == tl.float32:
-            dot = _dot(biased - (128.0 + F.zero) * SHRINK, inputs)
-        else:  # taking the bias off the sum saves an instruction for each weight, and costs bits that 16-bit x lacks
+            dot = _dot(biased - (128.0 + F.zero) * PRESCALE, inputs)
+        else:  # saves an instruction for each weight; the cancellation error is below 16-bit input precision
             dot = _dot(biased, inputs) - (128.0 + F.zero) * inputs_sum
         return run.scale * dot - run.minimum * inputs_sum if F.has_minimum else run.scale * dot
     else:
-        product = run.scale * _dot(run.codes, inputs * SHRINK)
-        return product - run.minimum * tl.sum(inputs * SHRINK, 3) if F.has_minimum else product
+        product = run.scale * _dot(run.codes, inputs * PRESCALE)
+        return product - run.minimum * tl.sum(inputs * PRESCALE, 3) if F.has_minimum else product
 
 
 @triton.jit

@@ -1,16 +1,16 @@
 """Up to 16 rows of 16-bit x against integer codes, on the tensor cores.
 
-The codes themselves are the `mma` operand and the scales multiply its result, so no weight is rounded. A program takes
-16 rows of w and its warps share out k, with no barrier in the loop. On Hopper, blocks that are not aligned to 16 bytes
-pass through shared memory, where their many small loads cost less.
+The codes themselves are the `mma` A operand, and the scales multiply its result, so no weight is rounded. Each CTA
+takes 16 rows of w, and its warps divide k, with no barrier in the loop. On Hopper, blocks that are not aligned to 16
+bytes are staged in shared memory, where their many small loads cost less.
 
-In an `mma`, lanes work in quads. Quad `g` of a warp holds rows `g` and `g + 8` of w and column `g` of the other
-operand, and its lane `t` receives columns `2t` and `2t + 1` of the result. The order of k within a product is free, so
-each lane supplies the run that it loaded, and the reshapes here only rename registers.
+In `mma`, quad `g` (four lanes) of a warp holds rows `g` and `g + 8` of A and column `g` of B, and its lane `t` receives
+columns `2t` and `2t + 1` of the result. k may be permuted if both operands agree, so each lane supplies the run that it
+loaded, and the reshapes here move no data.
 
-A column of the result must sum over one sub-block. With runs of 8 a quad covers exactly one, and a column is a token.
-Runs of 16 load faster, but a quad then covers several sub-blocks. Up to 4 tokens there are columns to spare, so each
-sub-block gets its own: a column holds x for the lanes of one sub-block, and zeros for the others.
+Each column of the result is multiplied by one scale, so it must sum over one sub-block. With runs of 8, a quad covers
+exactly one, and a column is a token. Runs of 16 load faster, but a quad then covers several sub-blocks. Up to 4 tokens
+there are spare columns, so each sub-block gets its own, which holds x in that sub-block's lanes and zeros in the rest.
 """
 
 import triton
@@ -23,7 +23,7 @@ from lowbit.triton_kernels.formats.conversions import bytes_under
 from lowbit.triton_kernels.formats.registers import concatenate, load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
 from lowbit.triton_kernels.formats.staging import Staged, can_stage, copy_span, source_of
-from lowbit.triton_kernels.matmul.operands import SHRINK, SHRUNK_TOP, Output, aligned_rows, store
+from lowbit.triton_kernels.matmul.operands import PRESCALE, PRESCALED_TOP, Output, aligned_rows, store
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
 from lowbit.triton_kernels.ptx import hopper
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
@@ -49,14 +49,14 @@ def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output) -> None:
     else:
         length, groups = 8, 1
     columns = 8 if m * groups <= 8 else 16
-    # More warps can pay while all programs still fit on the card at once.
+    # More warps can pay while all CTAs still fit on the GPU in one wave.
     one_wave = columns == 8 and k >= 2048 and tiles <= 2 * plan.gpu.sms
     staged = not aligned and can_stage(plan, w) and not F.sides.value
     tile = tiles_for(plan.gpu.capability)[
         f"few_rows, columns {columns}" + ", staged" * staged + ", one wave" * one_wave
     ]
     warps, weights = tile["warps"], packed(plan, w, k)
-    # Triton may spread single-word loads over the wrong lanes, which it cannot do to loads that it does not see.
+    # Triton may give single-word loads a layout that moves data between lanes. Inline PTX hides them from it.
     F = (
         staged_decoder(w, 256 * warps)
         if staged
@@ -65,7 +65,7 @@ def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output) -> None:
     plan.launch(
         matmul_few_rows, (tiles,), x, weights, out, x.strides[0], m, n, weights.data.nbytes if staged else None,
         F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, num_warps=warps, num_stages=1,
-        maxnreg=tile["registers"],  # left to itself, ptxas saves registers by delaying the loads
+        maxnreg=tile["registers"],  # otherwise ptxas saves registers by delaying the loads
         extra_shared=2 * warps * 16 * F.pitch.value if staged else 0,
     )  # fmt: skip
 
@@ -89,9 +89,9 @@ def matmul_few_rows(
     """A quad's runs of LENGTH cover GROUPS sub-blocks, so every 8 of the COLUMNS serve 8 / GROUPS tokens."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     # A code q enters the product as (BIAS + q) * UNIT.
-    TOP: tl.constexpr = 0x64 if tl.float16 == DTYPE else SHRUNK_TOP
+    TOP: tl.constexpr = 0x64 if tl.float16 == DTYPE else PRESCALED_TOP
     BIAS: tl.constexpr = 1024 if tl.float16 == DTYPE else 128
-    UNIT: tl.constexpr = 1.0 if tl.float16 == DTYPE else SHRINK
+    UNIT: tl.constexpr = 1.0 if tl.float16 == DTYPE else PRESCALE
     PER_GROUP: tl.constexpr = 8 // GROUPS
 
     if PDL:
@@ -105,16 +105,16 @@ def matmul_few_rows(
     token = quad % PER_GROUP + PER_GROUP * tl.arange(0, COLUMNS // 8)[None, :, None]
     x += tl.minimum(token, m - 1).to(tl.int64) * x_stride + column
     own_group = quad // PER_GROUP == 2 * lane // PER_GROUP
-    # The negated code of a zero weight. It poses as a load, since a constant would be rebuilt before every mma.
+    # The negated zero point. It is a masked-off load, since ptxas would rematerialise a constant before every mma.
     zeros = tl.load(w.data.to(tl.pointer_type(tl.int32)) + 4 * row + tl.arange(0, 2), n < 0, F.zero * 0x01010101)
     zeros = concatenate(zeros, zeros) if LENGTH == 16 else zeros
     minus_zero = _as_weight_operand(bytes_under(zeros, TOP | 0x80, DTYPE))
 
-    scaled, lowered = tl.zeros((WARPS, 16, COLUMNS), tl.float32), tl.zeros((WARPS, 16, COLUMNS), tl.float32)
+    scaled, minima = tl.zeros((WARPS, 16, COLUMNS), tl.float32), tl.zeros((WARPS, 16, COLUMNS), tl.float32)
     spans = tl.cdiv(w.k, SPAN)
     if F.staged:
-        SLOT: tl.constexpr = WARPS * 16 * F.pitch
-        ring = hopper.own_shared_memory(2 * SLOT) + warp * (16 * F.pitch)
+        STAGE: tl.constexpr = WARPS * 16 * F.pitch
+        ring = hopper.own_shared_memory(2 * STAGE) + warp * (16 * F.pitch)
         source = source_of(w, first_row.to(tl.int64), nbytes, F)
         anchor = hopper.layout_anchor(w.data + 4 * thread, n < 0)
         copy_span(source, ring, 0, thread % 32, tl.minimum(warp, spans - 1), True, F)
@@ -122,27 +122,27 @@ def matmul_few_rows(
         let_next_kernel_start(first_span + WARPS >= spans, PDL)
         span = first_span + warp
         if F.staged:
-            slot, following = first_span // WARPS & 1, tl.minimum(span + WARPS, spans - 1)
-            copy_span(source, ring + (1 - slot) * SLOT, 0, thread % 32, following, first_span + WARPS < spans, F)
-            weights = Staged(w, source, hopper.wait_for_copies(ring + slot * SLOT, anchor), ())
+            stage, following = first_span // WARPS & 1, tl.minimum(span + WARPS, spans - 1)
+            copy_span(source, ring + (1 - stage) * STAGE, 0, thread % 32, following, first_span + WARPS < spans, F)
+            weights = Staged(w, source, hopper.wait_for_copies(ring + stage * STAGE, anchor), ())
             w_row, w_span = row_in_tile, tl.minimum(span, spans - 1)
         else:
             weights, w_row, w_span = w, row, span
         for STEP in tl.static_range(0, SPAN, 16):
             if (STEP % 128 == 0 or F.partner == STEP % 128) if LENGTH == 16 else STEP % 32 == 0:
                 run = F.read(weights, Place(w_row, w_span, column, STEP, LENGTH), F)
-                wanted = own_group & (span * SPAN + STEP + column < w.k) if F.overhang else own_group
-                inputs = _as_input_operand(load_run(x + span * SPAN + STEP, LENGTH, 8, wanted))
+                enabled = own_group & (span * SPAN + STEP + column < w.k) if F.overhang else own_group
+                inputs = _as_input_operand(load_run(x + span * SPAN + STEP, LENGTH, 8, enabled))
                 offset = tl.dot(minus_zero, inputs)  # −(BIAS + zero) · UNIT · Σ x
                 codes = _as_weight_operand(bytes_under(run.codes, TOP, DTYPE))
                 scaled += _per_row(run.scale, COLUMNS) * tl.dot(codes, inputs, offset)
                 if F.has_minimum:
-                    lowered += _per_row(run.minimum, COLUMNS) * offset
+                    minima += _per_row(run.minimum, COLUMNS) * offset
 
-    total = tl.sum(scaled + lowered * (1 / BIAS), 0).reshape(16, COLUMNS // 8, GROUPS, PER_GROUP)
-    total = tl.sum(total, 2).reshape(16, COLUMNS // GROUPS) * (1 / UNIT)
+    acc = tl.sum(scaled + minima * (1 / BIAS), 0).reshape(16, COLUMNS // 8, GROUPS, PER_GROUP)
+    acc = tl.sum(acc, 2).reshape(16, COLUMNS // GROUPS) * (1 / UNIT)
     token = tl.arange(0, COLUMNS // GROUPS)[None, :].to(tl.int64)
-    store(out, total, tl.where(token < m, token, -1), first_row + tl.arange(0, 16)[:, None], n)
+    store(out, acc, tl.where(token < m, token, -1), first_row + tl.arange(0, 16)[:, None], n)
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def _as_input_operand(runs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _per_row(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """[threads, 2 rows, 1] spread over each lane's own part of the result [warps, 16 rows, columns]."""
+    """[threads, 2 rows, 1] broadcast over each lane's own elements of the result [warps, 16 rows, columns]."""
     WARPS: tl.constexpr = values.shape[0] // 32
     by_lane = values.broadcast_to(32 * WARPS, 2, COLUMNS // 4).reshape(WARPS, 8, 4, 2, COLUMNS // 8, 2)
     return by_lane.permute(0, 3, 1, 4, 2, 5).reshape(WARPS, 16, COLUMNS)

@@ -1,6 +1,6 @@
-"""What `clustered` and `staged` share: a thread's registers of the left operand and of the result.
+"""The `mma` fragments that `clustered` and `staged` share: the decoded weights, and the accumulator.
 
-A quad of threads holds two neighbouring rows of w.
+A quad of four threads holds two adjacent rows of w.
 """
 
 import triton
@@ -25,7 +25,7 @@ def weight_operand(
     F: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    """Eight pairs of weights from each row: the `RUN`th of a thread's four runs from the row, span and column `at`."""
+    """Decodes run number RUN of the thread's four into eight 16-bit pairs for each row. `at` is (row, span, column)."""
     STEP: tl.constexpr = RUN // 2 * 128 + RUN % 2 * F.partner
     row, span, column = at
     operand: tl.tuple = ()
@@ -37,29 +37,29 @@ def weight_operand(
 
 
 @triton.jit
-def store_total(
+def store_accumulator(
     out: Output,
-    total: tl.tensor,
+    acc: tl.tensor,
     thread: tl.tensor,
-    wanted: tl.tensor,
+    enabled: tl.tensor,
     position: tl.tensor,
     first_row: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     routing: Routing,
 ) -> None:
-    """Of every eight tokens from `position` on, a thread holds two in each of its two rows."""
-    THREADS: tl.constexpr = total.shape[0]
-    EIGHTS: tl.constexpr = total.numel // (4 * THREADS)
-    result = total.reshape(THREADS, EIGHTS, 2, 2).permute(0, 1, 3, 2).reshape(THREADS, 2 * EIGHTS, 2)
+    """Of every eight tokens from `position` on, a thread holds two, for each of its two rows of w."""
+    THREADS: tl.constexpr = acc.shape[0]
+    EIGHTS: tl.constexpr = acc.numel // (4 * THREADS)
+    result = acc.reshape(THREADS, EIGHTS, 2, 2).permute(0, 1, 3, 2).reshape(THREADS, 2 * EIGHTS, 2)
     held = tl.arange(0, 2 * EIGHTS)[None, :, None]
     token = gathered_token_at(position + held // 2 * 8 + thread % 4 * 2 + held % 2, m, routing)
-    store(out, result, tl.where(wanted, token, -1), first_row + thread // 4 * 2 + tl.arange(0, 2)[None, None, :], n)
+    store(out, result, tl.where(enabled, token, -1), first_row + thread // 4 * 2 + tl.arange(0, 2)[None, None, :], n)
 
 
 @triton.jit
 def gathered_token_at(position: tl.tensor, m: tl.tensor, routing: Routing) -> tl.tensor:
-    """As `token_at`, whose load would bring its own layout. Triton 3.6 jumbles a mask when it converts that."""
+    """As `token_at`, but without a `tl.load`, whose layout would make Triton 3.6 convert the mask wrongly."""
     if routing.order is None:
         return token_at(position, m, routing)
     else:

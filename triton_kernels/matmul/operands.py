@@ -9,10 +9,10 @@ from lowbit.arrays import cdiv
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
 
-# A sum whose scale is applied afterwards could overflow where the true result does not. Kernels that work that way
-# accumulate the result times this, which they get for free by choosing the codes' exponent.
-SHRINK = tl.constexpr(2.0**-18)
-SHRUNK_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * SHRINK in float32 and bfloat16
+# A sum of codes times x could overflow before its small scale is applied. Kernels that apply the scale last accumulate
+# the sum times PRESCALE, which costs nothing, since it is folded into the exponent that the codes are given.
+PRESCALE = tl.constexpr(2.0**-18)
+PRESCALED_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * SHRINK in float32 and bfloat16
 
 
 class Output(NamedTuple):
@@ -23,9 +23,10 @@ class Output(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """For `expert_linear`, whose tokens are its slots. `slots_per_row` of them read the same row of x.
+    """For `expert_linear`, in which each (token, expert) slot is a row of the result.
 
-    `order` lists the slots by expert, padded with -1 so that a tile has one expert. Without it a tile is one slot.
+    `slots_per_row` consecutive slots read the same row of x. `order` lists the slots by expert, padded with -1 so that
+    each tile has one expert. Without it, a tile is one slot.
     """
 
     experts: tl.tensor | None = None
@@ -61,7 +62,7 @@ def tile_count(m: int, tokens: int, routing: Routing) -> int:
 
 @triton.jit
 def token_at(position: tl.tensor, m: tl.tensor, routing: Routing) -> tl.tensor:
-    """The token at a position among the tiles, as int64, or -1 where there is none."""
+    """The row of the result at a position in tile order, as int64, or -1 for padding."""
     if routing.order is not None:
         return tl.load(routing.order + position).to(tl.int64)
     else:
@@ -70,7 +71,7 @@ def token_at(position: tl.tensor, m: tl.tensor, routing: Routing) -> tl.tensor:
 
 @triton.jit
 def row_of_x(token: tl.tensor, routing: Routing) -> tl.tensor:
-    """A row that is safe to read, even for a missing token."""
+    """The row of x for a row of the result. It is in bounds for padding too."""
     if routing.experts is None:
         return tl.maximum(token, 0)
     else:
@@ -93,7 +94,7 @@ def matrix_for(position: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, ro
 
 @triton.jit
 def store(out: Output, result: tl.tensor, token: tl.tensor, column: tl.tensor, n: tl.tensor) -> None:
-    """Adds the bias, and rounds once."""
+    """The epilogue of every fused matmul: adds the bias, and rounds once."""
     if out.bias is not None:
         result += tl.load(out.bias + column, column < n).to(tl.float32)
     pointer = out.y + token * out.token_stride + column.to(tl.int64) * out.column_stride

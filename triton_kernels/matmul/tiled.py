@@ -1,4 +1,4 @@
-"""Tiles of 16 to 64 rows of 16-bit x on any card's tensor cores. Each weight is rounded once to the type of x."""
+"""Tiles of 16 to 64 rows of 16-bit x, by `tl.dot` on any GPU. Each weight is rounded once to the dtype of x."""
 
 import functools
 
@@ -11,9 +11,9 @@ from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.registers import concatenate
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode, paired_column
 from lowbit.triton_kernels.matmul.arrange import arrange
+from lowbit.triton_kernels.matmul.occupancy import REGISTERS_PER_SM
 from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing, matrix_for, store, tile_count, token_at
-from lowbit.triton_kernels.matmul.residence import REGISTERS_PER_PROCESSOR
-from lowbit.triton_kernels.matmul.split import MAX_PARTS, Split, add_parts, split_for
+from lowbit.triton_kernels.matmul.split_k import MAX_SPLITS, SplitK, reduce_splits, split_k_workspace
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
@@ -25,57 +25,57 @@ MAX_TOKENS = 64
 def multiply(
     plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING
 ) -> None:
-    """A program takes `tokens` tokens, 16, 32 or 64."""
+    """A tile has `tokens` rows of x: 16, 32 or 64."""
     m, (n, k) = out.y.shape[0], w.shape[-2:]
     F, spans, token_tiles = decoder(w.format, k, 256, "hidden"), cdiv(k, 256), tile_count(m, tokens, routing)
     tile = tiles_for(plan.gpu.capability)[f"tiled, tokens {tokens}"]
     rows, registers = tile["rows"], tile["registers"]
     tiles, warps = cdiv(n, rows) * token_tiles, rows // 16
-    # The weights are not prefetched, so it takes other programs on the processor to hide their latency.
-    resident = REGISTERS_PER_PROCESSOR // (32 * warps * registers)
-    parts = _parts(tiles, spans, resident, plan.gpu.sms)
+    # The weights are not prefetched, so only other CTAs on the SM hide their latency.
+    ctas_per_sm = REGISTERS_PER_SM // (32 * warps * registers)
+    splits = _choose_splits(tiles, spans, ctas_per_sm, plan.gpu.sms)
 
-    split = split_for(plan, tiles, parts, rows * tokens)
-    arranged = arrange(plan, x, m, w.format, tokens, split, routing)
+    workspace = split_k_workspace(plan, tiles, splits, rows * tokens)
+    arranged = arrange(plan, x, m, w.format, tokens, workspace, routing)
     plan.launch(
-        matmul_tiled, (tiles * parts,), arranged, packed(plan, w, k), out, split, routing, m, n, token_tiles, parts,
-        F=F, TOKENS=tokens, ROWS=rows, num_warps=warps, num_stages=tile["stages"], maxnreg=registers,
+        matmul_tiled, (tiles * splits,), arranged, packed(plan, w, k), out, workspace, routing, m, n, token_tiles,
+        splits, F=F, TOKENS=tokens, ROWS=rows, num_warps=warps, num_stages=tile["stages"], maxnreg=registers,
     )  # fmt: skip
 
 
 @functools.lru_cache(maxsize=4096)
-def _parts(tiles: int, spans: int, resident: int, processors: int) -> int:
-    """Into how many parts to split k, by a model of the busiest processor's time that was fitted on an H100."""
+def _choose_splits(tiles: int, spans: int, ctas_per_sm: int, sms: int) -> int:
+    """The split-K factor, from a cost model of the busiest SM that was fitted on an H100."""
 
-    def time(parts: int) -> float:
-        programs = cdiv(tiles * parts, processors)
-        # A round of programs waits for memory together, for as long as 2.5 of them compute.
-        per_span = programs + 2.5 * cdiv(programs, resident)
-        return per_span * (cdiv(spans, parts) + (0.4 + 0.2 * parts if parts > 1 else 0))
+    def time(splits: int) -> float:
+        ctas = cdiv(tiles * splits, sms)
+        # Each wave of CTAs waits for memory for as long as 2.5 CTAs compute.
+        per_span = ctas + 2.5 * cdiv(ctas, ctas_per_sm)
+        return per_span * (cdiv(spans, splits) + (0.4 + 0.2 * splits if splits > 1 else 0))
 
-    return min(range(1, min(max(1, spans // 2), MAX_PARTS) + 1), key=time)
+    return min(range(1, min(max(1, spans // 2), MAX_SPLITS) + 1), key=time)
 
 
-@triton.jit(do_not_specialize=["m", "n", "token_tiles", "parts"])
+@triton.jit(do_not_specialize=["m", "n", "token_tiles", "splits"])
 def matmul_tiled(
     arranged: tl.tensor,
     w: tl.tuple,
     out: Output,
-    split: Split,
+    workspace: SplitK,
     routing: Routing,
     m: tl.tensor,
     n: tl.tensor,
     token_tiles: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     F: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes ROWS rows of w, one tile of tokens and one of `parts` ranges of k."""
+    """Each CTA takes ROWS rows of w, one tile of tokens and one of `splits` ranges of k."""
     DTYPE: tl.constexpr = arranged.dtype.element_ty
     wait_for_previous_kernel(PDL)
-    tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     first_row, token_tile = tile // token_tiles * ROWS, tile % token_tiles
     matrix, k = matrix_for(token_tile * TOKENS, m, n, w.k, routing)
     # Every thread appears twice, once for each of its two rows.
@@ -87,18 +87,18 @@ def matmul_tiled(
     arranged += token_tile.to(tl.int64) * spans * (TOKENS * SPAN)
     within_span = tl.arange(0, TOKENS)[None, :] * SPAN + tl.arange(0, SPAN)[:, None]
 
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
-    for span in range(part * spans // parts, (part + 1) * spans // parts):
+    acc = tl.zeros((ROWS, TOKENS), tl.float32)
+    for span in range(split * spans // splits, (split + 1) * spans // splits):
         runs = concatenate(_two_runs(w, row, span, column, 0, F), _two_runs(w, row, span, column, 128, F)).to(DTYPE)
         # (row, warp, quad, lane, pair, 2) becomes (warp, row, quad) by (pair, lane, 2).
         weights = runs.reshape(2, ROWS // 16, 8, 4, 32, 2).permute(1, 0, 2, 4, 3, 5).reshape(ROWS, SPAN)
-        total = tl.dot(weights, tl.load(arranged + tl.cast(span, tl.int64) * (TOKENS * SPAN) + within_span), total)
+        acc = tl.dot(weights, tl.load(arranged + tl.cast(span, tl.int64) * (TOKENS * SPAN) + within_span), acc)
 
     token = token_at(token_tile * TOKENS + tl.arange(0, TOKENS)[None, :], m, routing)
     place = tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
-    last, total = add_parts(split, total, place, tile, part, parts)
+    last, acc = reduce_splits(workspace, acc, place, tile, split, splits)
     if last:
-        store(out, total, token, first_row + tl.arange(0, ROWS)[:, None], n)
+        store(out, acc, token, first_row + tl.arange(0, ROWS)[:, None], n)
 
 
 @triton.jit

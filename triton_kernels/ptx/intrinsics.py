@@ -15,7 +15,7 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-padded = triton.constexpr_function(next_power_of_2)  # the width of a tile that holds so many elements
+padded = triton.constexpr_function(next_power_of_2)  # the tile width for that many elements
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
-    """With programmatic dependent launch, a kernel's start overlaps the end of the one before it, up to this call."""
+    """With programmatic dependent launch (PDL), the code before this call may overlap the previous kernel."""
     if PDL:
         gdc_wait()
 
@@ -55,21 +55,21 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rarely_faded(x: tl.tensor, fade: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """`x * fade` in float32, for `fade` ≤ 1. A warp jumps over COUNT multiplications where its factors are all 1."""
-    CODE: tl.constexpr = _fading_code(COUNT)
-    return tl.inline_asm_elementwise(CODE[0], CODE[1], [x, fade], tl.float32, is_pure=True, pack=COUNT)
+def rescale_if_needed(x: tl.tensor, rescale: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """`x * rescale` in float32, for `rescale` ≤ 1. A warp skips all COUNT products when its factors are all 1."""
+    CODE: tl.constexpr = _rescale_code(COUNT)
+    return tl.inline_asm_elementwise(CODE[0], CODE[1], [x, rescale], tl.float32, is_pure=True, pack=COUNT)
 
 
-@twin_of(rarely_faded)
+@twin_of(rescale_if_needed)
 @triton.jit
-def _rarely_faded(x: tl.tensor, fade: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return x * fade
+def _rescale_if_needed(x: tl.tensor, rescale: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return x * rescale
 
 
 @triton.constexpr_function
-def _fading_code(count: int) -> tuple[str, str]:
-    # A tree of minima, in which the assembler finds the repeats. Node `i` has the children `2i` and `2i + 1`.
+def _rescale_code(count: int) -> tuple[str, str]:
+    # A min tree over the factors, in which ptxas removes duplicates. Node `i` has the children `2i` and `2i + 1`.
     node = [f"least{i}" for i in range(count)] + [f"${2 * count + i}" for i in range(count)]
     tree = "".join(f"min.NaN.f32 {node[i]}, {node[2 * i]}, {node[2 * i + 1]};" for i in range(count - 1, 0, -1))
     products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))

@@ -1,18 +1,18 @@
-"""The inner loop of attention: an online softmax that takes a tile of rows through the keys."""
+"""The inner loop of attention: an online softmax of a tile of rows over the keys."""
 
 import math
 
 import triton
 import triton.language as tl
 
-from lowbit.triton_kernels.ptx.intrinsics import INF, fast_tanh, is_finite, rarely_faded, tanh
+from lowbit.triton_kernels.ptx.intrinsics import INF, fast_tanh, is_finite, rescale_if_needed, tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LARGEST_TF32 = tl.constexpr(float.fromhex("0x1.ffcp127"))
 
 
 @triton.jit
-def sweep(
+def mainloop(
     queries: tl.tuple,
     keys: tl.tuple,
     values: tl.tuple,
@@ -20,52 +20,59 @@ def sweep(
     ranges: tl.tuple,
     factors: tl.tuple,
     CONFIG: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    ZERO_NON_FINITE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Σ p·V, the largest score, and Σ p, over the keys `start ≤ j < stop`.
 
-    A masked key has p = 0, but 0 · NaN would still reach the row. CAREFUL is the slow cure: it zeroes what is not
-    finite in V, which changes no bit of a row that does not see it. `sees_bad_value` finds the rows that do.
+    A masked key has p = 0, but 0 · NaN would still reach the row. ZERO_NON_FINITE is the slow second pass for that: it
+    zeroes the non-finite values of V, which changes no bit of a row that masks them. `sees_non_finite` finds the rows
+    that do not.
     """
     start, stop = span
     first, last = ranges
-    inner_scale, gain = factors
+    inner_scale, outer_scale = factors
     acc = tl.zeros((CONFIG.rows, CONFIG.v_width), tl.float32)
-    top, total = tl.full((CONFIG.rows,), -INF, tl.float32), tl.zeros((CONFIG.rows,), tl.float32)
+    row_max, row_sum = tl.full((CONFIG.rows,), -INF, tl.float32), tl.zeros((CONFIG.rows,), tl.float32)
     common_first, common_last = tl.max(first), tl.min(last)
 
-    for at in tl.range(start, stop, CONFIG.keys, num_stages=1 if CAREFUL else None):
-        scores = squash(_products(queries, keys, at, stop, CONFIG), inner_scale, CONFIG.squash)
+    for at in tl.range(start, stop, CONFIG.keys, num_stages=1 if ZERO_NON_FINITE else None):
+        scores = transform(_products(queries, keys, at, stop, CONFIG), inner_scale, CONFIG.transform)
         if (at < common_first) | (at + CONFIG.keys - 1 > common_last):  # only tiles at the edges need a mask
             scores = tl.where(in_range(tl.arange(0, CONFIG.keys), first - at, last - at), scores, -INF)
-        p, fade, top = softmax_step(scores, top, gain)
+        p, rescale, row_max = softmax_step(scores, row_max, outer_scale)
 
         v = _load_values(values, at, stop, CONFIG)
-        if CAREFUL:
+        if ZERO_NON_FINITE:
             v = tl.where(is_finite(v), v, tl.zeros_like(v))
         if CONFIG.float32:
-            acc = acc * fade[:, None] + _float32_dot(p, v)
-        elif CONFIG.v_width >= 256 and CONFIG.rows > 16:  # so wide that the fading is most of the arithmetic
-            acc = tl.dot(p.to(v.dtype), v, rarely_faded(acc, fade[:, None], 128))
+            acc = acc * rescale[:, None] + _float32_dot(p, v)
+        elif CONFIG.v_width >= 256 and CONFIG.rows > 16:  # wide heads skip rescaling when the maximum is unchanged
+            acc = tl.dot(p.to(v.dtype), v, rescale_if_needed(acc, rescale[:, None], 128))
         else:
-            acc = tl.dot(p.to(v.dtype), v, acc * fade[:, None])
-        total = total * fade + tl.sum(p, 1)
-    return acc, top, total
+            acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None])
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+    return acc, row_max, row_sum
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, top: tl.tensor, gain: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's p, the factor by which the sums so far fade, and the largest score.
+def softmax_step(
+    scores: tl.tensor, row_max: tl.tensor, outer_scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's p, the factor that rescales the sums so far, and the new largest score.
 
-    A logit is `gain · score`, and p = exp(gain · (score − largest)). Subtracting first makes the largest p exactly 1.
+    p = exp(outer_scale · (score − largest)). Subtracting before scaling makes the largest p exactly 1.
     """
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    shift = tl.where(new_top == -INF, 0.0, new_top)  # a row that has seen no key yet
-    return tl.exp2((scores - shift[:, None]) * (gain * LOG2_E)), tl.exp2((top - shift) * (gain * LOG2_E)), new_top
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    shift = tl.where(new_max == -INF, 0.0, new_max)  # a row that has seen no key yet
+    return (
+        tl.exp2((scores - shift[:, None]) * (outer_scale * LOG2_E)),
+        tl.exp2((row_max - shift) * (outer_scale * LOG2_E)),
+        new_max,
+    )
 
 
 @triton.jit
-def sees_bad_value(values: tl.tuple, span: tl.tuple, ranges: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
+def sees_non_finite(values: tl.tuple, span: tl.tuple, ranges: tl.tuple, CONFIG: tl.constexpr) -> tl.tensor:
     """For each row, whether its range holds a V that is not finite."""
     start, stop = span
     first, last = ranges
@@ -131,7 +138,7 @@ def _products(queries: tl.tuple, keys: tl.tuple, at: tl.tensor, stop: tl.tensor,
 
 
 @triton.jit
-def squash(products: tl.tensor, inner_scale: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def transform(products: tl.tensor, inner_scale: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "fast tanh":
         products = fast_tanh(products * inner_scale)
     elif KIND == "tanh":
@@ -163,7 +170,7 @@ def _float32_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _high_part(x: tl.tensor) -> tl.tensor:
-    """The nearest finite TF32, which holds any 16-bit float exactly. A float32 NaN or Inf lives on in the low part."""
+    """The nearest finite TF32, which holds any 16-bit float exactly. A float32 NaN or Inf stays in the low part."""
     if x.dtype == tl.float32:
         bits = tl.clamp(x, -LARGEST_TF32, LARGEST_TF32).to(tl.int32, bitcast=True)
         high = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
