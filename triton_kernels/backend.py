@@ -85,16 +85,18 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], addr
         elif kind in _SCALARS:
             key += kind, value
         elif kind is QuantizedTensor:
-            key += value.format, value.shape, value.block_size, value.nested_block_size, *value.arrays
-            for array in value.arrays.values():
+            # A model's weights are read on every call, so this takes the few facts that, with the format, fix a layout.
+            arrays = value.arrays
+            key += value.format, value.shape, value.block_size, value.nested_block_size, *arrays
+            for array in arrays.values():
                 if type(array) not in _TENSORS or not array.is_contiguous():
                     return False
                 if not (address := array.data_ptr()) or array.is_neg():
                     return False
-                tensors.append(array)
                 addresses.append(address)
-                key += array.nbytes, array.dtype, array.get_device(), address & 15
-            key.append(array.device)
+                key += array.dtype, array.get_device(), address & 15
+            tensors += arrays.values()
+            key += arrays["data"].nbytes, arrays["data"].device
         elif kind is tuple or kind is list:
             key += list, len(value)
             if not _describe(value, key, tensors, addresses):

@@ -149,7 +149,7 @@ def test_a_buffer_sees_layouts_as_torch_does(axes):
 def test_the_gpu_gets_the_arguments_with_addresses():
     plan = Plan(H100)
     a, b = plan.empty([8], "float32"), plan.empty([8], "float16")
-    bind = torch_executor._binder((a, 5, (None, b.view([4], offset=3), (1, 2)), 0.5, (b,)))
+    bind = torch_executor._binder((a, 5, (None, b.view([4], offset=3), (1, 2)), 0.5, (b,)), 2)
     assert bind([1000, 2000]) == (1000, 5, (None, 2006, (1, 2)), 0.5, (2000,))
 
 

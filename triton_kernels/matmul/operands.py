@@ -12,7 +12,7 @@ from lowbit.triton_kernels.runtime.plan import Plan
 # A sum of codes times x could overflow before its small scale is applied. Kernels that apply the scale last accumulate
 # the sum times PRESCALE, which costs nothing, since it is folded into the exponent that the codes are given.
 PRESCALE = tl.constexpr(2.0**-18)
-PRESCALED_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * SHRINK in float32 and bfloat16
+PRESCALED_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * PRESCALE in float32 and bfloat16
 
 
 class Output(NamedTuple):

@@ -5,7 +5,7 @@ Unlike `torch.mm` it takes addresses, and its precision does not depend on torch
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,17 +18,25 @@ PLAIN, TRANSPOSED, COMPUTE_32F, DEFAULT_ALGORITHM, NO_REDUCED_PRECISION = 0, 1, 
 _ZERO, _ONE = (ctypes.byref(ctypes.c_float(value)) for value in (0, 1))
 
 
-def run(step: Gemm, addresses: Sequence[int]) -> None:
-    y, x, w = (matrix.at(addresses) for matrix in step[:3])
-    (m, k), n, kind = x.shape, w.shape[0], DATA_TYPES[x.dtype]
-    # Whenever torch hands out the handle, it sets the current stream, the workspace and its own math mode.
-    handle, library = torch._C._cuda_getCurrentBlasHandle(), _library()
-    status = library.cublasSetMathMode(handle, NO_REDUCED_PRECISION) or library.cublasGemmEx_64(
-        handle, TRANSPOSED, PLAIN, n, m, k, _ONE, w.data_ptr(), kind, w.strides[0], x.data_ptr(), kind, x.strides[0],
-        _ONE if step.accumulate else _ZERO, y.data_ptr(), kind, y.strides[0], COMPUTE_32F, DEFAULT_ALGORITHM,
-    )  # fmt: skip
-    if status:
-        raise RuntimeError(f"linear: cuBLAS failed with {library.cublasGetStatusName(status).decode()}.")
+def starter(step: Gemm) -> Callable[..., None]:
+    """A function `(addresses, ...)` that starts the matmul on torch's current stream."""
+    y, x, w, accumulate = step
+    (m, k), n, kind, library = x.shape, w.shape[0], DATA_TYPES[x.dtype], _library()
+    y_offset, x_offset, w_offset = (matrix.offset * matrix.dtype.itemsize for matrix in (y, x, w))
+
+    def start(addresses: Sequence[int], *_: Any) -> None:
+        # Whenever torch hands out the handle, it sets the current stream, the workspace and its own math mode.
+        handle = torch._C._cuda_getCurrentBlasHandle()
+        status = library.cublasSetMathMode(handle, NO_REDUCED_PRECISION) or library.cublasGemmEx_64(
+            handle, TRANSPOSED, PLAIN, n, m, k, _ONE,
+            addresses[w.index] + w_offset, kind, w.strides[0],
+            addresses[x.index] + x_offset, kind, x.strides[0], _ONE if accumulate else _ZERO,
+            addresses[y.index] + y_offset, kind, y.strides[0], COMPUTE_32F, DEFAULT_ALGORITHM,
+        )  # fmt: skip
+        if status:
+            raise RuntimeError(f"linear: cuBLAS failed with {library.cublasGetStatusName(status).decode()}.")
+
+    return start
 
 
 @functools.cache

@@ -108,44 +108,58 @@ class TorchPlan(Plan):
         if isinstance(step, Launch):
             return (lambda addresses, *_: interpret(step, addresses)) if self.interpreted else self._load(step)
         if isinstance(step, Gemm) and not self.interpreted:
-            return lambda addresses, *_: cublas.run(step, addresses)
+            return cublas.starter(step)
         return lambda _, __, tensors: _copy(step, tensors) if isinstance(step, Copy) else _gemm_on_cpu(step, tensors)
 
     def _load(self, launch: Launch) -> Step:
         if (launch.extra_shared or launch.cluster > 1) and not triton_private.RAN_ON_GPU:
             _check_launch_options(self.device)
         compiled, values = triton_private.compile_launch(launch, self.gpu.capability, self._cuda)
-        return triton_private.starter(compiled, launch.grid, _binder(values) or (lambda _: values))
+        return triton_private.starter(compiled, launch.grid, _binder(values, len(self.buffers)))
 
     def _tensor_for(self, buffer: Buffer) -> Tensor:
         return torch.empty(buffer.shape, dtype=_torch_dtype(buffer.dtype), device=self.device)
 
 
-def _binder(values: tuple[Any, ...]) -> Bind | None:
-    """A function that gives `values` with addresses in place of Buffers, or None if they hold no Buffer."""
-    binders: list[tuple[int, Bind]] = []
+def _binder(values: tuple[Any, ...], allocations: int) -> Bind:
+    """A function of the allocations' addresses that gives `values` with an address in place of each Buffer.
+
+    It runs on every call, so it has `itemgetter` build each tuple from one list of slots: the addresses, then the rest.
+    """
+    rest: list[Any] = []
+    builders: list[tuple[int, Bind]] = []
+    build_all = _tuple_builder(values, allocations, rest, builders)
+
+    def bind(addresses: list[int]) -> tuple[Any, ...]:
+        slots = addresses + rest
+        for slot, build in builders:
+            slots[slot] = build(slots)
+        return build_all(slots)
+
+    return bind
+
+
+def _tuple_builder(
+    values: tuple[Any, ...], allocations: int, rest: list[Any], builders: list[tuple[int, Bind]]
+) -> Bind:
+    """Gives the values slots in `rest`, and adds to `builders` those that depend on an address."""
+    first = allocations + len(rest)
+    slots = list(range(first, first + len(values)))
+    rest += values
     for i, value in enumerate(values):
         kind = type(value)
         if kind in _SCALARS:
             continue
-        if kind is Buffer:
-            binders.append(
-                (i, functools.partial(_address, value) if value.offset else operator.itemgetter(value.index))
-            )
-        elif isinstance(value, tuple) and (nested := _binder(value)):
-            binders.append((i, nested))
+        if kind is Buffer and not value.offset:
+            slots[i] = value.index
+        elif kind is Buffer:
+            builders.append((first + i, functools.partial(_address, value)))
+        elif isinstance(value, tuple):
+            if not _SCALARS.issuperset(map(type, value)):
+                builders.append((first + i, _tuple_builder(value, allocations, rest, builders)))
         elif hasattr(kind, "from_tensor"):
-            binders.append((i, functools.partial(_bind_descriptor, value)))
-    if not binders:
-        return None
-
-    def bind(addresses: list[int]) -> tuple[Any, ...]:
-        bound = list(values)
-        for i, bind_one in binders:
-            bound[i] = bind_one(addresses)
-        return tuple(bound)
-
-    return bind
+            builders.append((first + i, functools.partial(_bind_descriptor, value)))
+    return operator.itemgetter(*slots) if len(slots) > 1 else lambda filled: tuple(map(filled.__getitem__, slots))
 
 
 def _address(buffer: Buffer, addresses: list[int]) -> int:
