@@ -65,3 +65,16 @@ def test_a_kernel_may_name_a_constant_like_an_option_of_launch(device):
     out = torch.zeros(3, dtype=torch.int32, device=device)
     launch(write_constant, (1,), out.device, out, cluster=3)
     assert out.tolist() == [3, 0, 0]
+
+
+@triton.jit
+def mix_constants(out, STEP: tl.constexpr):
+    i = tl.arange(0, 4)
+    for row in range(2):
+        tl.store(out + 4 * row + i, tl.minimum(row * STEP + i, 5), (tl.program_id(0) < 1) & (i < 3))
+
+
+def test_a_loop_index_and_a_scalar_condition_combine_with_tensors(device):
+    out = torch.zeros(8, dtype=torch.int32, device=device)
+    launch(mix_constants, (2,), out.device, out, STEP=tl.constexpr(4))
+    assert out.tolist() == [0, 1, 2, 0, 4, 5, 5, 0]
