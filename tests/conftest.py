@@ -26,6 +26,17 @@ def device():
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+@pytest.fixture
+def register():
+    """`register_format` until the test ends, so that other tests see only the built-in formats."""
+    from lowbit import FORMATS, register_format
+
+    before = set(FORMATS)
+    yield register_format
+    for name in set(FORMATS) - before:
+        del FORMATS[name]
+
+
 class OnBackend:
     """Calls a backend's ops with NumPy arrays and dtypes, and gives NumPy arrays back."""
 

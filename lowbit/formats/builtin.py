@@ -79,3 +79,5 @@ HIGH_NIBBLE_FIRST = Bits("qs", 4, (2, -4), (8, 8), at=4)
 _bitsandbytes("nf4", codebooks.NF4, HIGH_NIBBLE_FIRST, Absmax())
 _bitsandbytes("fp4", codebooks.FP4, HIGH_NIBBLE_FIRST, Absmax())
 _bitsandbytes("int8", codebooks.DYNAMIC_MAP, Bits("qs", 8), Absmax(nested_block_size=None))
+
+BUILT_IN = frozenset(FORMATS)

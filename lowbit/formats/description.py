@@ -25,9 +25,10 @@ def same_storage(one: BlockFormat, other: BlockFormat) -> bool:
     return describe_format(one) | {"name": other.name} == describe_format(other)
 
 
+@functools.cache
 def fingerprint(format: BlockFormat) -> str:
-    """For the keys of caches that outlive a process."""
-    return hashlib.sha256(json.dumps(describe_format(format)).encode()).hexdigest()[:16]
+    """Tells whether a name meant the same storage in another process."""
+    return hashlib.sha256(json.dumps(describe_format(format), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def format_from(description: Any) -> BlockFormat:

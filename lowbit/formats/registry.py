@@ -1,8 +1,11 @@
 """The formats that this process knows, by name."""
 
+from dataclasses import replace
+from typing import Any
+
 from lowbit.arrays import describe
 from lowbit.formats.declaration import BlockFormat
-from lowbit.formats.description import same_storage
+from lowbit.formats.description import format_from, same_storage
 from lowbit.formats.validation import validate
 
 FORMATS: dict[str, BlockFormat] = {}
@@ -26,6 +29,19 @@ def register_format(format: BlockFormat) -> BlockFormat:
     if format.type_id is not None:
         BLOCK_FORMATS[format.name] = format
     return format
+
+
+def register_described(description: Any) -> BlockFormat:
+    """For a format that a saved file describes. If it is registered already, it keeps its rule and its oracle."""
+    format = format_from(description)
+    known = FORMATS.get(str(format.name))
+    if known is not None:
+        return register_format(replace(format, rule=known.rule, oracle=known.oracle, type_id=known.type_id))
+    return register_format(replace(format, rule="nearest_entry" if format.flat else _rule_was_not_saved))
+
+
+def _rule_was_not_saved(x: Any, format: BlockFormat) -> Any:
+    raise ValueError(f"quantize: {format.name} came from a saved file, which says only how to decode. Register it.")
 
 
 def find_format(name: object, context: str) -> BlockFormat:

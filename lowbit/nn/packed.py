@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.arrays import describe, dtype_name, to_torch
+from lowbit.formats import find_format
+from lowbit.formats.builtin import BUILT_IN
+from lowbit.formats.description import fingerprint
 from lowbit.tensor import QuantizedTensor
 
 # Version 1 held float arrays as floats. Version 2 holds their bits as integers, and names the dtypes.
@@ -71,6 +74,8 @@ class PackedWeight(nn.Module):
         """What the bytes mean."""
         dtypes = {name: dtype_name(dtype) for name, dtype in self.float_dtypes.items()}
         fields = {name: getattr(self, name) for name in _FIELDS} | {"shape": list(self.shape)}
+        if self.format not in BUILT_IN:
+            fields["declaration"] = fingerprint(find_format(self.format, "state_dict"))
         return {"version": STATE_VERSION, **fields, "float_dtypes": dtypes}
 
     def get_extra_state(self) -> Tensor:

@@ -1,13 +1,13 @@
 """`save_pretrained` and `from_pretrained` for packed models. Importing this registers the method with transformers.
 
-The folder holds the model's `state_dict`, in which each packed layer describes itself. `config.json` adds a version
-and the ties.
+The folder holds the model's `state_dict`, in which each packed layer describes itself. `config.json` adds a version,
+the ties, and the declarations of users' formats.
 """
 
 import contextlib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from lowbit.formats import FORMATS
+from lowbit.formats.builtin import BUILT_IN
+from lowbit.formats.description import describe_format
+from lowbit.formats.registry import register_described
 from lowbit.nn import experts, models, surgery
 from lowbit.nn.packed import DESCRIPTION, STATE_VERSION, PackedWeight, read_description
 from lowbit.tensor import QuantizedTensor
@@ -32,10 +36,17 @@ ExpertsInterface.register(experts.IMPLEMENTATION, experts.experts_forward)
 class LowbitConfig(QuantizationConfigMixin):
     """`tied` names, for each layer that is saved without its arrays, the layer that has them."""
 
-    def __init__(self, version: int = FOLDER_VERSION, tied: Mapping[str, str] | None = None, **_: Any) -> None:
+    def __init__(
+        self,
+        version: int = FOLDER_VERSION,
+        tied: Mapping[str, str] | None = None,
+        formats: Sequence[Any] = (),
+        **_: Any,
+    ) -> None:
         if version != FOLDER_VERSION:
             raise ValueError(f"The model is in version {version!r} of lowbit's format, but this lowbit reads only 1.")
         self.quant_method, self.version, self.tied = METHOD, version, dict(tied or {})
+        self.formats = list(formats)
 
 
 @register_quantizer(METHOD)
@@ -62,7 +73,9 @@ class LowbitQuantizer(HfQuantizer):
             state[_dense_key(model, name)] = torch.empty(0, dtype=model.dtype)
         vars(model.config).pop("quantization_config", None)
         if layers or getattr(model.get_output_embeddings(), "bias", None) is not None:  # see `_pack_skeleton`
-            model.config.quantization_config = LowbitConfig(tied=tied)
+            own = sorted({layer.packed.format for layer in layers.values()} - BUILT_IN)
+            formats = [describe_format(FORMATS[name]) for name in own]
+            model.config.quantization_config = LowbitConfig(tied=tied, formats=formats)
             model._weight_conversions = []  # they would give tensors the names and layouts of the original checkpoint
         return state, {}
 
@@ -72,6 +85,8 @@ class LowbitQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         if not checkpoint_files:
             raise ValueError("from_pretrained: a lowbit model must be loaded from its folder.")
+        for description in self.quantization_config.formats:
+            register_described(description)
         with contextlib.ExitStack() as files:
             opened = [files.enter_context(safe_open(path, "pt")) for path in checkpoint_files]
             _pack_skeleton(model, _Checkpoint(opened, self.quantization_config.tied))

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from lowbit.formats import FORMATS, Bits, BlockFormat, Float, Int, SideArray, Table, codebooks, register_format
+from lowbit.formats import Bits, BlockFormat, Float, Int, SideArray, Table, codebooks
 
 
 def by_gguf(kind):
@@ -77,15 +77,6 @@ DECLARATIONS = {
         scale=Table([*2.0 ** (np.arange(31) / 2 - 12), np.nan], Bits("s", 5))),
 }
 # fmt: on
-
-
-@pytest.fixture
-def register():
-    """`register_format` until the test ends, so that other tests see only the built-in formats."""
-    before = set(FORMATS)
-    yield register_format
-    for name in set(FORMATS) - before:
-        del FORMATS[name]
 
 
 @pytest.fixture(params=DECLARATIONS)
