@@ -16,7 +16,6 @@ import torch
 
 from lowbit.conformance.calls import BrokenContract, PlacedCall, call_on_jax, with_guarded_allocations
 from lowbit.conformance.case import Case, arrays_in
-from lowbit.conformance.op import Expected, Op
 from lowbit.conformance.ops import OPS
 from lowbit.formats import FORMATS
 from lowbit.ops.quantize import has_quantize_kernel
@@ -70,12 +69,12 @@ class Backend:
             return "only the reference quantises to this format"
         return None
 
-    def call(self, op: Op, case: Case, first_output: Expected) -> Any:
+    def call(self, case: Case) -> Any:
         """The result, on the host. Raises BrokenContract, or whatever the backend raises."""
-        result = self._call_once(op, case, first_output)
+        result = self._call_once(case)
         if case.repeat or self.on_gpu:
             # Unguarded, since filling an allocation would hide a race between the kernels on either side of it.
-            again = self._call_once(op, case, first_output, guarded=False)
+            again = self._call_once(case, guarded=False)
             if [array.tobytes() for array in arrays_in(result)] != [array.tobytes() for array in arrays_in(again)]:
                 raise BrokenContract("the same call gives the same bits", "a second call gave another result")
         return result
@@ -97,13 +96,13 @@ class Backend:
             return False
         return True
 
-    def _call_once(self, op: Op, case: Case, first_output: Expected, guarded: bool = True) -> Any:
-        function = getattr(self.module, op.name)
+    def _call_once(self, case: Case, guarded: bool = True) -> Any:
+        function = getattr(self.module, case.op)
         if self.arrays == "jax":
             return call_on_jax(function, case)
         if guarded and self.arrays == "torch":
             function = with_guarded_allocations(function)
-        return PlacedCall(function, op, case, first_output, self.device).checked()
+        return PlacedCall(function, case, self.device).checked()
 
 
 def missing(name: str) -> str | None:

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import torch
 
+from lowbit import ops
 from lowbit.arrays import to_numpy
 from lowbit.conformance.case import IN_PLACE, Case, arrays_in, map_arrays
 from lowbit.conformance.memory import GuardedAllocations, Placed, place, reserve
-from lowbit.conformance.op import Expected, Op
 from lowbit.conformance.verdict import Failure
 from lowbit.frameworks.torch_checks import torch_dtype
 
@@ -28,19 +28,19 @@ class BrokenContract(Exception):
 class PlacedCall:
     """A case's arguments in guarded memory: torch tensors on `device`, or NumPy views of them when that is None."""
 
-    def __init__(
-        self, function: Callable[..., Any], op: Op, case: Case, first_output: Expected, device: str | None
-    ) -> None:
-        self.function, self.device = function, device or "cpu"
-        self.inputs: list[tuple[str, Placed]] = []
+    def __init__(self, function: Callable[..., Any], case: Case, device: str | None) -> None:
+        self.function, self.device, definition = function, device or "cpu", ops.OPS[case.op]
+        self.placed: list[tuple[str, Placed]] = []
         self.arguments = {name: self._lay_out(name, value, case) for name, value in case.arguments.items()}
-        self.out: Placed | None = None
+        # The arguments that the call must write and return, and the names in `placed` of their memory.
+        self.returned = self.written = definition.mutates
         if case.out is not None and "out" in inspect.signature(function).parameters:
-            if case.out == IN_PLACE:
-                self.out = next(placed for name, placed in self.inputs if name == op.in_place)
-            else:
-                self.out = reserve(first_output.value.shape, np.dtype(first_output.dtype), case.out, self.device)
-            self.arguments["out"] = self.out.tensor
+            name = str(definition.in_place) if case.out == IN_PLACE else "out"
+            if case.out != IN_PLACE:
+                spec = case.specs()
+                self.placed.append((name, reserve(spec.shape, np.dtype(spec.dtype), case.out, self.device)))
+            self.arguments["out"] = dict(self.placed)[name].tensor
+            self.returned, self.written = ("out",), (name,)
         self.arguments = map_arrays(to_numpy, self.arguments) if device is None else torch_dtypes(self.arguments)
 
     def __call__(self) -> Any:
@@ -48,23 +48,28 @@ class PlacedCall:
 
     def checked(self) -> Any:
         """The result on the host. Raises BrokenContract, or whatever the function raises."""
-        before = [(name, placed, placed.buffer.clone()) for name, placed in self.inputs if placed is not self.out]
-        guards = None if self.out is None else self.out.bytes_around()
+        before = self._protected_bytes()
         result = self()
-        if self.out is not None and guards is not None:
-            if not torch.equal(self.out.bytes_around(), guards):
-                raise BrokenContract("nothing outside out is written", "bytes around out changed")
-            if result is not self.arguments["out"]:
-                raise BrokenContract("the result is out", "the call returned something else")
-        for name, placed, original in before:
-            if not torch.equal(placed.buffer, original):
-                raise BrokenContract("inputs are never written", f"{name} or the bytes around it changed")
+        for (name, _), old, new in zip(self.placed, before, self._protected_bytes()):
+            if torch.equal(old, new):
+                continue
+            if name in self.written:
+                raise BrokenContract("nothing outside out is written", f"bytes around {name} changed")
+            raise BrokenContract("inputs are never written", f"{name} or the bytes around it changed")
+        wanted = arrays_in([self.arguments[name] for name in self.returned])
+        if wanted and list(map(id, arrays_in(result)[-len(wanted) :])) != list(map(id, wanted)):
+            raise BrokenContract("the result is out", f"the call did not return {' and '.join(self.returned)}")
         return map_arrays(to_numpy, result)
+
+    def _protected_bytes(self) -> list[torch.Tensor]:
+        return [
+            placed.bytes_around() if name in self.written else placed.buffer.clone() for name, placed in self.placed
+        ]
 
     def _lay_out(self, name: str, value: Any, case: Case) -> Any:
         def one(array: np.ndarray) -> torch.Tensor:
-            self.inputs.append((name, place(array, case.layouts.get(name, "contiguous"), self.device)))
-            return self.inputs[-1][1].tensor
+            self.placed.append((name, place(array, case.layouts.get(name, "contiguous"), self.device)))
+            return self.placed[-1][1].tensor
 
         return map_arrays(one, value)
 
@@ -98,7 +103,7 @@ def call_on_jax(function: Callable[..., Any], case: Case) -> Any:
 
 def replay_as_graph(call: PlacedCall) -> Any:
     """Capture the call in a CUDA graph while every input is zero, and replay it on the real inputs."""
-    buffers = [placed.buffer for _, placed in call.inputs] + ([call.out.buffer] if call.out else [])
+    buffers = [placed.buffer for _, placed in call.placed]
     contents = [buffer.clone() for buffer in buffers]
     for buffer in buffers:
         buffer.zero_()

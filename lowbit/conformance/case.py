@@ -3,14 +3,13 @@
 import copy
 import functools
 import hashlib
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowbit import ops, ref
+from lowbit import ops
 from lowbit.arrays import FLOATS, describe, dtype_name
 from lowbit.conformance.draw import Draw, Refill
 from lowbit.conformance.memory import LAYOUTS, WRITABLE_LAYOUTS
@@ -58,7 +57,7 @@ class Case:
     @property
     def dtype(self) -> str:
         """The float type that the case is filed under: its first float input's, or else the one it asks for."""
-        dtypes = [array.dtype for array in arrays_in(self.arguments, packed=False)]
+        dtypes = [array.dtype for array in leaves(self.arguments) if isinstance(array, np.ndarray)]
         names = map(dtype_name, [*dtypes, self.arguments.get("out_dtype")])
         return next((name for name in names if name in FLOATS), "float32")
 
@@ -89,12 +88,17 @@ class Case:
             digest.update(array.tobytes())
         return digest.hexdigest()
 
+    def specs(self) -> Any:
+        """The shapes and dtypes of the results, by the op's definition."""
+        definition = ops.OPS[self.op]
+        call = definition.signature.bind(**self.arguments)
+        call.apply_defaults()
+        return definition.check([call.arguments[name] for name in definition.names])
+
     def validate(self, op: Op) -> None:
         """Raise ValueError or TypeError unless every backend should accept the call."""
-        call = inspect.signature(getattr(ref, op.name)).bind(**self.arguments)
-        call.apply_defaults()
-        ops.OPS[op.name].check(list(call.arguments.values()))
-        outs = (None, *WRITABLE_LAYOUTS * op.takes_out, *[IN_PLACE] * bool(op.in_place))
+        self.specs()
+        outs = (None, *WRITABLE_LAYOUTS * op.definition.takes_out, *[IN_PLACE] * bool(op.definition.in_place))
         if not set(self.layouts.values()) <= set(LAYOUTS) or self.out not in outs:
             raise ValueError(f"{op.name} has no layouts {self.layouts} with out {self.out!r}.")
         if not all(isinstance(text, str) for text in (self.format, self.label)):
@@ -122,18 +126,20 @@ class Recipe:
 def draw_case(op: Op, format: str, seed: int, index: int, refill: int = 0) -> Case:
     """A `refill` other than 0 gives the same call on other values."""
     draw = Refill(seed, op.name, format, index, refill) if refill else Draw(seed, op.name, format, index)
-    arguments = op.cases(draw)
+    arguments, definition = op.cases(draw), op.definition
     # The chance that an argument is not contiguous, and what it is then. Only "strided" gives a vector a stride.
     plain, mixed = (0.0, ()), (0.6, LAYOUTS[1:])
     chance, choices = draw.in_turn(plain, plain, mixed, mixed, mixed, (1.0, ("strided",)))
     layouts = {}
     for name, value in arguments.items():
         if arrays_in(value) and draw.chance(chance):
-            layouts[name] = draw.one_of(*(("misaligned", "padded") if isinstance(value, QuantizedTensor) else choices))
+            packed = any(isinstance(leaf, QuantizedTensor) for leaf in leaves(value))
+            allowed = [layout for layout in choices if name not in definition.mutates or layout in WRITABLE_LAYOUTS]
+            layouts[name] = draw.one_of(*(("misaligned", "padded") if packed else allowed))
         if layouts.get(name) == "broadcast":
             arguments[name] = map_arrays(_repeat_first, value)
-    out = draw.one_of(*WRITABLE_LAYOUTS) if op.takes_out and draw.chance(0.6) else None
-    if op.in_place and layouts.get(op.in_place) != "broadcast" and draw.chance(0.3):
+    out = draw.one_of(*WRITABLE_LAYOUTS) if definition.takes_out and draw.chance(0.6) else None
+    if definition.in_place and layouts.get(definition.in_place) != "broadcast" and draw.chance(0.3):
         out = IN_PLACE
     label = f"case {index}, refill {refill}" if refill else f"case {index}"
     case = Case(op.name, format, label, arguments, layouts, out, graph=index % 4 == 1 and not refill)
@@ -141,11 +147,26 @@ def draw_case(op: Op, format: str, seed: int, index: int, refill: int = 0) -> Ca
     return replace(case, repeat=draw.chance(0.35 if case.dtype == "float32" else 0.1))
 
 
-def arrays_in(value: Any, *, packed: bool = True) -> list[Any]:
-    if not packed and isinstance(value, dict):
-        value = [item for item in value.values() if not isinstance(item, QuantizedTensor)]
+def arrays_in(value: Any) -> list[Any]:
     found: list[Any] = []
     map_arrays(found.append, value)
+    return found
+
+
+def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
+    """As `map_arrays`, but a QuantizedTensor is converted whole."""
+    if isinstance(value, dict):
+        return {name: map_leaves(convert, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_leaves(convert, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return convert(value) if isinstance(value, QuantizedTensor) else map_arrays(convert, value)
+
+
+def leaves(value: Any) -> list[Any]:
+    """The arrays and QuantizedTensors in it."""
+    found: list[Any] = []
+    map_leaves(found.append, value)
     return found
 
 

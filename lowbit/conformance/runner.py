@@ -120,7 +120,7 @@ def attempt(case: Case, backend: Backend, alternatives: Alternatives) -> Outcome
 
 
 def _verdict(case: Case, backend: Backend, alternatives: Alternatives) -> Verdict:
-    op, first_output, function = OPS[case.op], alternatives[0][0], getattr(backend.module, case.op)
+    op, function = OPS[case.op], getattr(backend.module, case.op)
 
     def judged(result: Any) -> Verdict:
         return judge(op.observe(result, case.arguments), alternatives)
@@ -128,13 +128,13 @@ def _verdict(case: Case, backend: Backend, alternatives: Alternatives) -> Verdic
     if case.tiling and backend.device:
         extremes = map(judged, call_tiled(function, case, backend.device))
         return max(extremes, key=lambda verdict: (verdict.failure is not None, verdict.error))
-    verdict = judged(backend.call(op, case, first_output))
+    verdict = judged(backend.call(case))
     if verdict.failure or not (case.graph and backend.graphs and backend.device == "cuda"):
         return verdict
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as it is for an empty input
-            replayed = replay_as_graph(PlacedCall(function, op, case, first_output, "cuda"))
+            replayed = replay_as_graph(PlacedCall(function, case, "cuda"))
     except RuntimeError as error:
         return Verdict(Failure(UNCAPTURABLE, describe_error(error.__context__ or error)))
     failure = judged(replayed).failure

@@ -1,7 +1,6 @@
 """Cuts a failing case down to a small one that breaks the same rule."""
 
 import functools
-import inspect
 import itertools
 import math
 import time
@@ -11,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from lowbit import ref
 from lowbit.arrays import FLOATS
-from lowbit.conformance.case import Case, arrays_in, map_arrays
+from lowbit.conformance.case import Case, leaves, map_leaves
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.packed import whole_blocks
 from lowbit.tensor import QuantizedTensor, array_layout
@@ -68,7 +66,7 @@ def _fewer_items(case: Case) -> Iterator[Case]:
 
 
 def _default_options(case: Case) -> Iterator[Case]:
-    for name, parameter in inspect.signature(getattr(ref, case.op)).parameters.items():
+    for name, parameter in OPS[case.op].definition.signature.parameters.items():
         if name in case.arguments and isinstance(parameter.default, bool | float | str | None):
             yield _with(case, name, parameter.default)
 
@@ -110,8 +108,7 @@ def _cut(case: Case, axis: str, part: slice) -> Case:
         return _cut_weights(array, index) if isinstance(array, QuantizedTensor) else np.array(array[index])
 
     for name in OPS[case.op].axes.keys() & arguments.keys():
-        value, cut_one = arguments[name], functools.partial(cut, name)
-        arguments[name] = cut_one(value) if isinstance(value, QuantizedTensor) else map_arrays(cut_one, value)
+        arguments[name] = map_leaves(functools.partial(cut, name), arguments[name])
     return replace(case, arguments=arguments)
 
 
@@ -133,8 +130,7 @@ def _axes(case: Case, name: str, array: Any) -> list[str]:
 def _sizes(case: Case) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for name in OPS[case.op].axes:
-        value = case.arguments.get(name)
-        for array in [value] if isinstance(value, QuantizedTensor) else arrays_in(value):
+        for array in leaves(case.arguments.get(name)):
             for axis, size in zip(_axes(case, name, array), array.shape):
                 sizes[axis] = max(size, sizes.get(axis, 0))
     return sizes

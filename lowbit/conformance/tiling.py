@@ -8,7 +8,7 @@ import torch
 
 from lowbit.arrays import to_numpy, to_torch
 from lowbit.conformance.calls import torch_dtypes, with_guarded_allocations
-from lowbit.conformance.case import Case, map_arrays
+from lowbit.conformance.case import Case, map_arrays, map_leaves
 from lowbit.tensor import QuantizedTensor
 
 
@@ -30,7 +30,10 @@ def call_tiled(function: Callable[..., Any], case: Case, device: str) -> list[An
 
 
 def _resized(value: Any, convert: Callable[[torch.Tensor], torch.Tensor], rows: Callable[[int], int]) -> Any:
-    if not isinstance(value, QuantizedTensor):
-        return map_arrays(convert, value)
-    arrays = {name: array if name == "code" else convert(array) for name, array in value.arrays.items()}
-    return replace(value, shape=(rows(value.shape[0]), *value.shape[1:]), arrays=arrays)
+    def one(leaf: Any) -> Any:
+        if not isinstance(leaf, QuantizedTensor):
+            return convert(leaf)
+        arrays = {name: array if name == "code" else convert(array) for name, array in leaf.arrays.items()}
+        return replace(leaf, shape=(rows(leaf.shape[0]), *leaf.shape[1:]), arrays=arrays)
+
+    return map_leaves(one, value)

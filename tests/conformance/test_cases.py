@@ -23,9 +23,11 @@ def quick():
     return digests()
 
 
-def test_the_default_cases_have_the_same_bytes_on_every_machine(quick):
-    """Change this only along with the code that draws cases."""
-    assert hashlib.sha256("".join(quick.values()).encode()).hexdigest()[:16] == "32fe6d96d81d684a"
+def test_the_default_cases_have_the_same_bytes_on_every_machine():
+    """Change this only along with the code that draws cases. A new op or format leaves it alone."""
+    ops = ("attention", "dequantize", "linear", "merge_attention", "quantize", "rmsnorm_rope", "softmax_topk")
+    pinned = digests(ops=ops, formats=["", "q4_0", "q5_k", "nf4"], count=8).values()
+    assert hashlib.sha256("".join(pinned).encode()).hexdigest()[:16] == "94687cfc502b9004"
 
 
 def test_a_filter_changes_no_case_and_full_extends_quick(quick):

@@ -1,12 +1,13 @@
 """Tiled cases, with few copies so that they run anywhere."""
 
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from lowbit.conformance.backends import as_backend, load_backend, missing
-from lowbit.conformance.case import arrays_in
+from lowbit.conformance.case import leaves
 from lowbit.conformance.large import GRID_ROWS, OFFSET_ELEMENTS, PERIOD, large_cases
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.runner import check
@@ -23,13 +24,13 @@ def metal():
     return load_backend("metal")
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.tiled])
 def test_each_op_passes_both_limits_and_a_right_kernel_passes(op, metal):
     cases = [recipe() for recipe in large_cases([op], ["nf4"] if OPS[op].formats else [], 0)]
     for rows, elements in zip(cases[::2], cases[1::2]):
-        values = [elements.arguments[name] for name in elements.tiling.arguments]
-        largest = 2 * values[0].arrays["data"].size if "w" in elements.tiling.arguments else 0
-        largest = max(largest, *(array.size for array in arrays_in(values)))
+        largest = max(
+            math.prod(part.shape) for name in elements.tiling.arguments for part in leaves(elements.arguments[name])
+        )
         assert rows.tiling.copies * PERIOD > GRID_ROWS
         assert elements.tiling.copies * largest > OFFSET_ELEMENTS
         assert [outcome.status for outcome in check(with_few_copies(rows), [metal])] == ["passed"]

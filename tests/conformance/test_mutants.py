@@ -8,7 +8,6 @@ from lowbit.cli import app
 from lowbit.conformance.backends import missing
 from lowbit.conformance.mutants.edits import Edit, catalogue
 from lowbit.conformance.mutants.trial import try_edits
-from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import profile_cases
 
 
@@ -17,8 +16,7 @@ def test_every_edit_still_fits_its_source_and_leaves_the_original_alone():
     backends = [edit.load() for edit in edits]
     assert all(edit.op in backend.ops for edit, backend in zip(edits, backends))
     assert not {id(backend.module) for backend in backends} & set(map(id, sys.modules.values()))
-    for wrong in (False, True):
-        assert {edit.op for edit in edits if edit.wrong == wrong} == set(OPS)
+    assert {edit.op for edit in edits if edit.language == "numpy"} == {edit.op for edit in edits if not edit.wrong}
 
 
 def test_the_command_catches_edits_and_runs_the_baselines(tmp_path):

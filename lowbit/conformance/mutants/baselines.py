@@ -13,10 +13,10 @@ from lowbit.conformance.draw import FLOAT_DTYPES, Draw
 from lowbit.conformance.op import Expected
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.oracle import widen
-from lowbit.conformance.plain import plain_arguments
+from lowbit.conformance.plain import Plain
 from lowbit.conformance.runner import expectation
 
-WIDTH = 512
+ROWS, SHAPE = 8, (16, 512)
 
 
 def _allclose(actual: np.ndarray, wanted: np.ndarray) -> bool:
@@ -46,16 +46,18 @@ def failed_criteria(backend: Backend, op: str, format: str, seed: int) -> list[s
     """Those that reject the backend in any of six cases: each dtype, with the op's options off and on."""
     pairs = []
     for case, expected in _plain_cases(op, format, seed):
-        outputs = OPS[op].observe(backend.call(OPS[op], case, expected[0]), case.arguments)
+        outputs = OPS[op].observe(backend.call(case), case.arguments)
         pairs += [(actual, wanted.value.astype(wanted.dtype)) for actual, wanted in zip(outputs, expected)]
     return [name for name, accepts in CRITERIA.items() if not all(accepts(*pair) for pair in pairs)]
 
 
 @functools.lru_cache(16)
 def _plain_cases(op: str, format: str, seed: int) -> list[tuple[Case, tuple[Expected, ...]]]:
-    draw, rows = Draw(seed, op, format, 0), 2 if "attention" in op or "rope" in op else 16
+    draw, plain = Draw(seed, op, format, 0), OPS[op].plain
+    if plain is None:
+        return []
     cases = [
-        Case(op, format, "plain", plain_arguments(op, draw, dtype, rows, WIDTH, options))
+        Case(op, format, "plain", plain(Plain(draw, dtype, ROWS, SHAPE, options)))
         for dtype in FLOAT_DTYPES
         for options in (False, True)
     ]

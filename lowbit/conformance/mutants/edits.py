@@ -2,6 +2,7 @@
 
 import importlib
 import linecache
+import pkgutil
 import sys
 import tomllib
 from collections.abc import Sequence
@@ -12,18 +13,9 @@ from typing import Any
 from unittest import mock
 
 from lowbit.conformance.backends import Backend
+from lowbit.conformance.mutants import kernels
 from lowbit.conformance.mutants.kernels import slips
 from lowbit.ops.definition import PACKAGES, Op
-
-_KERNELS = "lowbit.conformance.mutants.kernels"
-_NUMPY_FILES = {
-    "expert_linear": "linear",
-    "tail_rope": "rope",
-    "rmsnorm_rope": "rope",
-    "softmax_topk_dense": "softmax_topk",
-    "attention_partial": "attention",
-    "merge_attention": "attention",
-}
 
 
 @dataclass(frozen=True)
@@ -62,7 +54,7 @@ class Edit:
             sources.shader_source = lambda file: shader if file == f"{self.metal}.metal" else original(file)
             launcher = _import_over(sources, ["lowbit.metal_kernels.launch", f"lowbit.metal_kernels.{self.metal}"])
             return Backend(self.name, launcher, "emulated", "cpu")
-        module: Any = self._edited(f"{_KERNELS}.{_NUMPY_FILES.get(self.op, self.op)}")
+        module: Any = self._edited(_numpy_module(self.op))
         module.slips = slips
         return Backend(self.name, module, "cpu", None, "numpy")
 
@@ -82,6 +74,11 @@ def catalogue() -> list[Edit]:
         for op, edits in tomllib.loads(Path(__file__).with_name(f"{file}.toml").read_text(encoding="utf-8")).items()
         for name, fields in edits.items()
     ]
+
+
+def _numpy_module(op: str) -> str:
+    names = (f"{kernels.__name__}.{module.name}" for module in pkgutil.iter_modules(kernels.__path__))
+    return next(name for name in names if f"def {op}(" in _path(name).read_text(encoding="utf-8"))
 
 
 def _path(name: str) -> Path:

@@ -1,26 +1,11 @@
-"""The ops of the suite, in the order of its reports."""
+"""The cases and bounds of the built-in ops. Every module here is imported, so a new one needs no listing."""
 
-from lowbit.conformance.ops.attention import ATTENTION, ATTENTION_PARTIAL
-from lowbit.conformance.ops.dequantize import DEQUANTIZE
-from lowbit.conformance.ops.linear import EXPERT_LINEAR, LINEAR
-from lowbit.conformance.ops.merge_attention import MERGE_ATTENTION
-from lowbit.conformance.ops.quantize import QUANTIZE
-from lowbit.conformance.ops.rope import RMSNORM_ROPE, TAIL_ROPE
-from lowbit.conformance.ops.softmax_topk import SOFTMAX_TOPK, SOFTMAX_TOPK_DENSE
+import importlib
+import pkgutil
 
-OPS = {
-    op.name: op
-    for op in (
-        DEQUANTIZE,
-        QUANTIZE,
-        LINEAR,
-        EXPERT_LINEAR,
-        TAIL_ROPE,
-        RMSNORM_ROPE,
-        SOFTMAX_TOPK,
-        SOFTMAX_TOPK_DENSE,
-        ATTENTION,
-        ATTENTION_PARTIAL,
-        MERGE_ATTENTION,
-    )
-}
+from lowbit.conformance.op import OPS, register_cases
+
+__all__ = ["OPS", "register_cases"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

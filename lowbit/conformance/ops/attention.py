@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowbit import ops
 from lowbit.arrays import BFLOAT16
 from lowbit.conformance.draw import Draw
-from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.ops.attention_bounds import expect_partial, key_ranges, keys_seen
+from lowbit.conformance.plain import Plain
 
 FLOAT32: np.dtype = np.dtype(np.float32)
 FLOAT16: np.dtype = np.dtype(np.float16)
@@ -162,6 +164,16 @@ def _few(draw: Draw, x: np.ndarray) -> int:
     return int(draw.chance(0.6 if x.shape[0] * x.shape[2] > 1 else 0.3))
 
 
+def plain(given: Plain) -> Arguments:
+    """A benchmark gets one step of decoding."""
+    q_len, kv_len, dim = given.size(4, 1), given.size(64, 2048), given.size(64, 128)
+    q = given.normal(given.rows, q_len, given.size(4, 32), dim)
+    k, v = (given.normal(given.rows, kv_len, given.size(2, 8), dim) for _ in "kv")
+    last = np.arange(kv_len - q_len, kv_len, dtype=np.int32)
+    first, soft_cap = (last - 31, 50.0) if given.options else (None, None)
+    return {"q": q, "k": k, "v": v, "first": first, "last": last, "scale": None, "soft_cap": soft_cap}
+
+
 AXES = {
     "q": "batch q_len heads dim",
     "k": "batch kv_len kv_heads dim",
@@ -169,5 +181,8 @@ AXES = {
     "first": "batch q_len",
     "last": "batch q_len",
 }
-ATTENTION = Op("attention", cases, expect, count=2 * (len(REGIMES) + 1), axes=AXES)
-ATTENTION_PARTIAL = Op("attention_partial", partial_cases, expect_partial, count=len(REGIMES) + 1, axes=AXES)
+SHARED = {"axes": AXES, "plain": plain, "tiled": {"q k v": 0}}
+ATTENTION = register_cases(ops.attention, cases, expect, count=2 * (len(REGIMES) + 1), **SHARED)
+ATTENTION_PARTIAL = register_cases(
+    ops.attention_partial, partial_cases, expect_partial, count=len(REGIMES) + 1, **SHARED
+)

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from lowbit import ref
+from lowbit import ops, ref
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import SMALLEST_NORMAL
 from lowbit.formats import FORMATS, BlockFormat
 from lowbit.formats.groups import spread
@@ -81,4 +82,11 @@ def _reaches_subnormals(format: BlockFormat) -> bool:
     return math.prod(part.smallest for part in parts if part is not None) < SMALLEST_NORMAL or format.flat
 
 
-DEQUANTIZE = Op("dequantize", cases, expect, count=COUNT, formats=FORMATS, axes={"w": "outer n k", "rows": "a b"})
+def plain(given: Plain) -> Arguments:
+    n, _ = given.shape
+    lookup = {"rows": given.draw.integers([given.rows], np.int32, 0, n - 1)} if given.options else {}
+    return {"w": given.weights(*given.shape), "out_dtype": given.dtype, **lookup}
+
+
+AXES = {"w": "outer n k", "rows": "a b"}
+register_cases(ops.dequantize, cases, expect, count=COUNT, formats=FORMATS, axes=AXES, plain=plain, tiled={"w": 0})

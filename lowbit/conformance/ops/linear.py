@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from lowbit import ops
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL, TF32X3_ERROR
 from lowbit.formats import FORMATS
 from lowbit.ref.formats import factors
@@ -174,9 +176,41 @@ def _finite(array: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(array), array, 0)
 
 
-AXES = {"x": "outer rows k", "w": "n k", "bias": "n"}
-EXPERT_AXES = {"x": "tokens k|tokens top_k k", "experts": "tokens top_k", "w": "n_experts n k"}
-LINEAR = Op("linear", cases, expect, count=len(REGIMES), formats=FORMATS, axes=AXES, takes_out=True)
-EXPERT_LINEAR = Op(
-    "expert_linear", expert_cases, expect_experts, count=len(EXPERT_REGIMES), formats=FORMATS, axes=EXPERT_AXES
+def plain(given: Plain) -> Arguments:
+    n, k = given.shape
+    return {
+        "x": given.normal(given.rows, k),
+        "w": given.weights(n, k),
+        "bias": given.normal(n) if given.options else None,
+    }
+
+
+def plain_experts(given: Plain) -> Arguments:
+    """Every expert is chosen, so that a benchmark's floor counts the right bytes."""
+    rows, (n, k) = given.rows, given.shape
+    n_experts = min(2 * rows, given.size(4, 8))
+    experts = given.draw.random.permutation(np.arange(2 * rows, dtype=np.int32) % n_experts).reshape(rows, 2)
+    x = given.normal(rows, 2, k) if given.options else given.normal(rows, k)
+    return {"x": x, "w": given.weights(n_experts, n, k), "experts": experts}
+
+
+register_cases(
+    ops.linear,
+    cases,
+    expect,
+    count=len(REGIMES),
+    formats=FORMATS,
+    axes={"x": "outer rows k", "w": "n k", "bias": "n"},
+    plain=plain,
+    tiled={"x": 0, "w": 1},
+)
+register_cases(
+    ops.expert_linear,
+    expert_cases,
+    expect_experts,
+    count=len(EXPERT_REGIMES),
+    formats=FORMATS,
+    axes={"x": "tokens k|tokens top_k k", "experts": "tokens top_k", "w": "n_experts n k"},
+    plain=plain_experts,
+    tiled={"x experts": 0},
 )

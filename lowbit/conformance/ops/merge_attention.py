@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lowbit import ops
 from lowbit.conformance.draw import Draw
-from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
+from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import (
     DIVISION_ERROR,
     EXPONENT_ERROR,
@@ -73,5 +75,12 @@ def expect(partials: Sequence[Sequence[np.ndarray]]) -> list[tuple[Expected, Exp
     ]
 
 
+def plain(given: Plain) -> Arguments:
+    heads = given.rows, 1, given.size(4, 32)
+    shapes = (*heads, 128), heads, heads
+    partials = [[given.normal(*shape, dtype=np.float32) for shape in shapes] for _ in range(2 + given.options)]
+    return {"partials": [(out, max_logit, 1 + np.abs(exp_sum)) for out, max_logit, exp_sum in partials]}
+
+
 AXES = {"partials": "batch q_len heads v_dim|batch q_len heads"}
-MERGE_ATTENTION = Op("merge_attention", cases, expect, count=16, axes=AXES)
+register_cases(ops.merge_attention, cases, expect, count=16, axes=AXES, plain=plain, tiled={"partials": 0})

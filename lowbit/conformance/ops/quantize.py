@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lowbit import ref
+from lowbit import ops, ref
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw, narrow
-from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import whole_blocks
+from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL
 from lowbit.formats import FORMATS, BlockFormat, Float
 from lowbit.formats.declaration import ABSMAX_BLOCK_SIZES, DEFAULT_ABSMAX_BLOCK_SIZE
@@ -199,5 +200,18 @@ def _per_weight(per_block: np.ndarray, size: int, x: np.ndarray) -> np.ndarray:
     return np.repeat(per_block, size)[: x.size].reshape(x.shape)
 
 
-AXES = {"x": "outer n k", "importance": "k"}
-QUANTIZE = Op("quantize", cases, expect, count=COUNT, formats=FORMATS, axes=AXES, observe=observe)
+def plain(given: Plain) -> Arguments:
+    return {"x": given.normal(*given.shape), **given.format_options}
+
+
+register_cases(
+    ops.quantize,
+    cases,
+    expect,
+    count=COUNT,
+    formats=FORMATS,
+    axes={"x": "outer n k", "importance": "k"},
+    plain=plain,
+    tiled={"x": 0},
+    observe=observe,
+)

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from lowbit import ops
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
+from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import DIVISION_ERROR, FLOAT32_ROUNDING, FUNCTION_ERROR, OVERFLOW, SMALLEST_NORMAL
 from lowbit.ref.rmsnorm_rope import formula as rmsnorm_rope_formula
 from lowbit.ref.tail_rope import formula as tail_rope_formula
@@ -147,6 +149,32 @@ def _overflows(size: np.ndarray) -> np.ndarray:
     return np.any(np.isfinite(size) & (size >= OVERFLOW), axis=-1, keepdims=True)
 
 
-AXES = {"positions": "batch seq", "frequencies": "pairs", "x": "batch seq heads dim", "weight": "dim"}
-TAIL_ROPE = Op("tail_rope", tail_rope_cases, expect_tail_rope, count=18, axes=AXES)
-RMSNORM_ROPE = Op("rmsnorm_rope", rmsnorm_rope_cases, expect_rmsnorm_rope, count=18, axes=AXES)
+def plain_tail_rope(given: Plain) -> Arguments:
+    return _plain_arguments(given) | {"inverse": given.options}
+
+
+def plain_rmsnorm_rope(given: Plain) -> Arguments:
+    options = {"weight_offset": float(given.options), "scale": 0.5 if given.options else 1.0}
+    return _plain_arguments(given) | {"weight": given.normal(128), **options}
+
+
+def _plain_arguments(given: Plain) -> Arguments:
+    tokens = given.rows, given.size(2, 1)
+    return {
+        "x": given.normal(*tokens, given.size(2, 32), 128),
+        "positions": given.draw.integers(tokens, np.int32, 0, 2047),
+        "frequencies": rope_frequencies(64, 1e4),
+    }
+
+
+AXES = {"positions": "batch seq", "frequencies": "pairs", "x": "batch seq heads dim"}
+SHARED = {"count": 18, "tiled": {"x positions": 0}}
+register_cases(ops.tail_rope, tail_rope_cases, expect_tail_rope, axes=AXES, plain=plain_tail_rope, **SHARED)
+register_cases(
+    ops.rmsnorm_rope,
+    rmsnorm_rope_cases,
+    expect_rmsnorm_rope,
+    axes=AXES | {"weight": "dim"},
+    plain=plain_rmsnorm_rope,
+    **SHARED,
+)

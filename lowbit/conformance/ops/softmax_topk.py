@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from lowbit import ops
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
-from lowbit.conformance.op import Arguments, Expected, Op
+from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
+from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import (
     DIVISION_ERROR,
     EXPONENT_ERROR,
@@ -88,8 +90,10 @@ def expect_dense(logits: np.ndarray, k: int, ties: str = "last", renormalize: bo
     return [(Expected(value, logits.dtype, bound),)]
 
 
-AXES = {"logits": "outer rows experts"}
-SOFTMAX_TOPK = Op("softmax_topk", cases, expect, count=20, axes=AXES)
-SOFTMAX_TOPK_DENSE = Op(
-    "softmax_topk_dense", cases, expect_dense, count=20, axes=AXES, takes_out=True, in_place="logits"
-)
+def plain(given: Plain) -> Arguments:
+    return {"logits": given.normal(given.rows, 128), "k": 4, "ties": "last", "renormalize": not given.options}
+
+
+SHARED = {"count": 20, "axes": {"logits": "outer rows experts"}, "plain": plain, "tiled": {"logits": 0}}
+register_cases(ops.softmax_topk, cases, expect, **SHARED)
+register_cases(ops.softmax_topk_dense, cases, expect_dense, **SHARED)
