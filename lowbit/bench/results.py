@@ -22,6 +22,7 @@ class Options:
         ggml: A folder that holds ggml's CUDA library.
         groups: Those of the attention suite.
         peers: Of the peers that take long to set up, only these run.
+        op, backend: For `any_op`: the op, and the module of a user's kernel for it.
     """
 
     formats: Sequence[str] = ()
@@ -30,6 +31,8 @@ class Options:
     ggml: Path | None = None
     groups: Sequence[str] = ()
     peers: Collection[str] = ()
+    op: str = ""
+    backend: Any = None
 
     def wants(self, peer: str) -> bool:
         return not self.peers or peer in self.peers

@@ -12,18 +12,21 @@ from lowbit.bench import verdicts
 from lowbit.bench.results import Limits, Options, Row, WrongResult, table, to_json
 from lowbit.bench.suites import SUITES, Job, jobs_for
 from lowbit.bench.targets import TARGETS
+from lowbit.cli.bench_ops import checked_jobs
 from lowbit.cli.common import (
+    Plugins,
     check_writable,
     choices,
     console,
     error_console,
     items,
+    load_plugins,
     refuse,
     refusing_bad_input,
     say,
     write_json,
 )
-from lowbit.formats import BLOCK_FORMATS, FORMATS
+from lowbit.formats import FORMATS
 
 MAX_ROWS, MAX_WEIGHTS = 65536, 2**31
 PLOTTED_TARGETS = ("q5_k", "nf4")  # the other formats have two points each
@@ -34,6 +37,9 @@ def bench(
     format: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Weight formats, such as q5_k,nf4.")] = None,
     rows: Annotated[list[str] | None, typer.Option(metavar="M", help="Rows of x, such as 1,16.")] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Weight shapes, such as 4096x4096.")] = None,
+    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Check and time these ops, not a suite.")] = None,
+    backend: Annotated[str | None, typer.Option(metavar="FILE.py", help="Check your kernels, then time them.")] = None,
+    plugin: Plugins = None,
     targets: Annotated[bool, typer.Option("--targets", help="Time the cases of the targets, and judge them.")] = False,
     ggml: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds libggml-cuda.so.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
@@ -43,10 +49,13 @@ def bench(
 
     Each result is checked before it is timed. An option that takes a list may be repeated, or hold commas.
     """
+    plugins = load_plugins(plugin)
     suites, formats = choices("--suite", suite, SUITES), choices("--format", format, FORMATS)
     options = Options(formats, [*map(_rows, items(rows))], [_shape(text, formats) for text in items(shape)], ggml)
     if targets and (suite or format or rows or shape):
         refuse("--targets has its own cases, so it takes no --suite, --format, --rows or --shape.")
+    if (op or backend) and (suite or targets or ggml or plot):
+        refuse("--op and --backend time ops and not suites, so they take no --suite, --targets, --ggml or --plot.")
     check_writable("--json", json)
     check_writable("--plot", plot)
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -54,12 +63,14 @@ def bench(
     if plot is not None and suites and "linear" not in suites:
         refuse("--plot draws the linear suite, which --suite leaves out.")
 
-    device = _device([*suites, *(["linear"] if plot or targets else [])])
+    device = _device([*suites, *(["linear"] if plot or targets or op or backend else [])])
     versions = _versions(ggml)
     say(", ".join(f"{name} {version}" for name, version in versions.items()))
     if targets:
         jobs = jobs_for(TARGETS, ggml)
         limits = _prepare(jobs)
+    elif op or backend:
+        jobs = checked_jobs(op, backend, options, plugins)
     else:
         jobs = [Job(name, options) for name in suites or SUITES if SUITES[name] == device]
 
@@ -149,7 +160,7 @@ def _shape(text: str, formats: list[str]) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,9})[x×]([0-9]{1,9})", text)
     if match is None or not 1 <= int(match[1]) * int(match[2]) <= MAX_WEIGHTS:
         refuse(f"--shape is {text!r}, but must be like 4096x4096, with at most 2^31 weights.")
-    for format in BLOCK_FORMATS.values():
-        if (format.name in formats or not formats) and int(match[2]) % format.block_size:
+    for format in FORMATS.values():
+        if (format.name in formats or not formats) and not format.flat and int(match[2]) % format.block_size:
             refuse(f"--shape is {text}, but k must be a multiple of {format.block_size} for {format.name}.")
     return int(match[1]), int(match[2])

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -13,6 +13,10 @@ from rich.console import Console
 from lowbit.printing import one_line
 
 WRONG_CALL = 2
+
+Plugins = Annotated[
+    list[str] | None, typer.Option(metavar="FILE.py", help="First import this file, which adds formats or ops.")
+]
 
 console = Console(highlight=False)
 error_console = Console(highlight=False, stderr=True)
@@ -42,6 +46,16 @@ def refusing_bad_input() -> Iterator[None]:
         refuse(f"{one_line(error.filename)}: {error.strerror}" if error.filename else str(error))
     except ValueError as error:
         refuse(str(error))
+
+
+def load_plugins(given: list[str] | None) -> list[str]:
+    if not given:
+        return []
+    from lowbit.conformance.plugins import import_plugins
+
+    with refusing_bad_input():
+        import_plugins(given)
+    return given
 
 
 def items(given: list[str] | None) -> list[str]:

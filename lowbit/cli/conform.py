@@ -1,5 +1,6 @@
 """`lowbit conform`."""
 
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,10 +8,12 @@ import typer
 from rich.progress import track
 
 from lowbit.cli.common import (
+    Plugins,
     check_writable,
     choices,
     console,
     error_console,
+    load_plugins,
     printable,
     refuse,
     refusing_bad_input,
@@ -44,6 +47,7 @@ def conform(
         typer.Option(metavar="NAME", help="Only these ops, such as linear. Repeat the option or use commas."),
     ] = None,
     backend: Backends = None,
+    plugin: Plugins = None,
     format: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=f"Only these weight formats: {', '.join(FORMATS)}.")
     ] = None,
@@ -79,6 +83,7 @@ def conform(
     from lowbit.conformance.report import Report
     from lowbit.conformance.suite import Suite
 
+    plugins = load_plugins(plugin)
     ops, formats = choices("--op", op, OPS), choices("--format", format, FORMATS)
     if profile not in PROFILES:
         refuse(f"--profile is {profile!r}, but must be one of {', '.join(PROFILES)}.")
@@ -98,7 +103,9 @@ def conform(
     if jobs is None:
         jobs = 1 if profile == "large" else default_jobs()  # a large case takes up to 28 GB of the GPU
     with refusing_bad_input():
-        suite = Suite(names, jobs, timeout, failures if shrink else None, seed, quick=profile == "quick")
+        suite = Suite(
+            names, jobs, timeout, failures if shrink else None, seed, quick=profile == "quick", plugins=plugins
+        )
     with suite:
         with refusing_bad_input():
             ops, has_gpu = defined_ops(ops, suite.backends), any(found.on_gpu for found in suite.backends)
@@ -116,7 +123,8 @@ def conform(
         if not recipes:
             refuse(f"nothing to check: {cause}.")
         try:
-            _run(suite, recipes, report)
+            with refusing_bad_input():
+                _run(suite, recipes, report)
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
         finally:
@@ -167,7 +175,9 @@ def _measure_suite(ops: list[str], profile: str, seed: int, cases: int | None, j
         for op in track(ops, "Mutating", console=error_console):
             edits = [edit for edit in catalogue() if edit.op == op and not missing(edit.language)]
             with refusing_bad_input():
-                findings += trial.try_edits(edits, profile_cases(profile, [op], (), seed, cases), seed)
+                findings += trial.try_edits(
+                    edits, functools.partial(profile_cases, profile, [op], seed=seed, count=cases), seed
+                )
     except KeyboardInterrupt:
         partial = True
     console.print(trial.table(findings))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lowbit.cli.common import refuse, refusing_bad_input, say
+from lowbit.cli.common import Plugins, load_plugins, refuse, refusing_bad_input, say
 from lowbit.cli.conform import Backends, Jobs, Timeout, backend_names
 from lowbit.conformance.workers import start_importing
 
@@ -13,6 +13,7 @@ from lowbit.conformance.workers import start_importing
 def replay(
     file: Annotated[Path, typer.Argument(help="A replay file that `lowbit conform` saved.")],
     backend: Backends = None,
+    plugin: Plugins = None,
     jobs: Jobs = None,
     timeout: Timeout = 120,
 ) -> None:
@@ -28,13 +29,14 @@ def replay(
     from lowbit.conformance.report import Report
     from lowbit.conformance.suite import Suite
 
+    plugins = load_plugins(plugin)
     with refusing_bad_input():
         case, saved_backend, seed = load(file)
         # Importing whatever a file names would let it run code.
         if not backend and saved_backend not in BACKENDS:
             refuse(f"{file} failed on {saved_backend!r}, which is not one of lowbit's own. Name it with --backend.")
-        suite = Suite(backend_names(backend) or [saved_backend], 0 if jobs == 0 else 1, timeout)
-    with suite:
+        suite = Suite(backend_names(backend) or [saved_backend], 0 if jobs == 0 else 1, timeout, plugins=plugins)
+    with suite, refusing_bad_input():
         [(_, outcomes)] = suite.run([Recipe.of(case)])
     report = Report(seed, outcomes=outcomes)
     say(f"{case.op}: {case.with_values()}")

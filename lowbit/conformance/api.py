@@ -8,6 +8,7 @@ from typing import Any
 
 from lowbit.conformance.case import Recipe
 from lowbit.conformance.ops import OPS
+from lowbit.conformance.plugins import import_plugins
 from lowbit.conformance.profiles import PROFILES, defined_ops, profile_cases
 from lowbit.conformance.replay_file import load
 from lowbit.conformance.report import Report
@@ -25,6 +26,7 @@ def conform(
     cases: int | None = None,
     timeout: float = 120.0,
     failures: str | Path | None = None,
+    plugin: str | Path | Sequence[str | Path] = (),
 ) -> Report:
     """Check a backend, as `lowbit conform` does.
 
@@ -35,13 +37,16 @@ def conform(
         cases: For each op and format, in place of the profile's number.
         timeout: Seconds after which a call in a worker counts as hung.
         failures: A folder. With one, failures are shrunk and saved there for `replay`.
+        plugin: Files to import first. What this process has already registered needs none.
     """
+    plugins = list(map(os.fspath, [plugin] if isinstance(plugin, str | os.PathLike) else plugin))
+    import_plugins(plugins)
     ops, formats = _names("op", op, OPS), _names("format", format, FORMATS)
     _names("profile", [profile], PROFILES)
     _check_integer("seed", seed, least=0)
     if cases is not None:
         _check_integer("cases", cases, least=1)
-    with _suite(backend, timeout, None if failures is None else Path(failures), seed) as suite:
+    with _suite(backend, timeout, None if failures is None else Path(failures), seed, plugins) as suite:
         recipes = profile_cases(profile, defined_ops(ops, suite.backends), formats, seed, cases)
         return Report(seed, profile, [outcome for _, outcomes in suite.run(recipes) for outcome in outcomes])
 
@@ -52,7 +57,7 @@ def assert_conforms(backend: Any, op: str | Sequence[str] = (), **options: Any) 
     options.setdefault("failures", "failures")
     report = conform(backend, op, **options)
     if not report.passed:
-        raise AssertionError("\n".join([report.summary(), *map(report.describe, report.failures)]))
+        raise AssertionError("\n".join([report.summary(), *report.explanations()]))
 
 
 def replay(file: str | Path, backend: Any, *, timeout: float = 120.0) -> Report:
@@ -63,9 +68,9 @@ def replay(file: str | Path, backend: Any, *, timeout: float = 120.0) -> Report:
     return Report(seed, outcomes=outcomes)
 
 
-def _suite(backend: Any, timeout: float, failures: Path | None, seed: int) -> Suite:
+def _suite(backend: Any, timeout: float, failures: Path | None, seed: int, plugins: Sequence[str] = ()) -> Suite:
     isolated = isinstance(backend, str | os.PathLike)
-    return Suite([os.fspath(backend) if isolated else backend], int(isolated), timeout, failures, seed)
+    return Suite([os.fspath(backend) if isolated else backend], int(isolated), timeout, failures, seed, plugins=plugins)
 
 
 def _check_integer(argument: str, number: int, least: int) -> None:

@@ -4,11 +4,8 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import sys
-import traceback
 import zlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +14,7 @@ import torch
 from lowbit.conformance.calls import BrokenContract, PlacedCall, call_on_jax, with_guarded_allocations
 from lowbit.conformance.case import Case, arrays_in
 from lowbit.conformance.ops import OPS
+from lowbit.conformance.plugins import import_source
 from lowbit.formats import FORMATS
 from lowbit.ops.quantize import has_quantize_kernel
 
@@ -118,7 +116,9 @@ def missing(name: str) -> str | None:
 def load_backend(name: str) -> Backend:
     """One of BACKENDS, a module by its name, or a .py file. Raises ValueError with the cause when it cannot be had."""
     if name not in BACKENDS:
-        return as_backend(name, _import(name))
+        if (module := import_source(name)) is None:
+            raise ValueError(f"there is no backend {name!r}. {_VALID}")
+        return as_backend(name, module)
     if reason := missing(name):
         raise ValueError(f"the {name} backend cannot run here: {reason}.")
     if name == "ref":
@@ -147,35 +147,3 @@ def as_backend(name: str, module: Any) -> Backend:
     if not backend.ops:
         raise ValueError(f"{name} defines none of the ops {', '.join(OPS)}. {_VALID}")
     return backend
-
-
-def describe_error(error: BaseException) -> str:
-    """The exception, and the line that raised it."""
-    text = "".join(traceback.format_exception_only(error)).strip()
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<frozen")]
-    if not frames or isinstance(error, SyntaxError):
-        return text
-    return f"{text} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
-
-
-def _import(name: str) -> Any:
-    path = Path(name).absolute()
-    is_file = name.endswith(".py")
-    if not (path.is_file() if is_file else all(part.isidentifier() for part in name.split("."))):
-        raise ValueError(f"there is no backend {name!r}. {_VALID}")
-    # As for a script, its neighbours can be imported. They come last, so that none hides an installed package.
-    sys.path.append(str(path.parent))
-    try:
-        return _import_file(path) if is_file else importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and not is_file and f"{name}.".startswith(f"{error.name}."):
-            raise ValueError(f"there is no backend {name!r}. {_VALID}") from None
-        raise ValueError(f"{name} failed to import: {describe_error(error)}") from error
-
-
-def _import_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"lowbit_backend_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -7,10 +7,11 @@ from lowbit.conformance.report import FORMAT_VERSION, Report
 
 def to_junit(report: Report) -> str:
     root = Element("testsuites", name="lowbit conformance")
+    shared = {"version": FORMAT_VERSION, "seed": report.seed, "profile": report.profile, "summary": report.summary()}
     for backend, how in report.backends.items():
         suite = SubElement(root, "testsuite", name=f"{backend} ({how})")
         properties = SubElement(suite, "properties")
-        for name, value in {"version": FORMAT_VERSION, "seed": report.seed, "profile": report.profile}.items():
+        for name, value in shared.items():
             SubElement(properties, "property", name=name, value=str(value))
         for outcome in report.outcomes:
             if outcome.backend != backend:

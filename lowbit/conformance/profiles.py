@@ -44,7 +44,10 @@ def defined_ops(wanted: Sequence[str], backends: Sequence[BackendInfo]) -> list[
     defined = [op for op in OPS if any(op in backend.ops for backend in backends)]
     if absent := [op for op in wanted if op not in defined]:
         names = ", ".join(backend.name for backend in backends)
-        raise ValueError(f"there is no {absent[0]} in {names}, only {', '.join(defined)}.")
+        message = f"there is no {absent[0]} in {names}, only {', '.join(defined)}."
+        if OPS[absent[0]].definition.definition.__module__ == "__main__":
+            message += " A worker cannot import an op from a notebook: pass the backend's module in place of its name."
+        raise ValueError(message)
     return list(wanted or defined)
 
 

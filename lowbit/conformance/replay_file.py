@@ -5,20 +5,25 @@ import json
 import math
 import re
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowbit.arrays import FLOATS
-from lowbit.conformance.case import Case, Tiling
+from lowbit.conformance.case import Case, Tiling, leaves
 from lowbit.conformance.ops import OPS
+from lowbit.formats import FORMATS, BlockFormat, register_format
+from lowbit.formats.builtin import BUILT_IN
+from lowbit.formats.description import describe_format
+from lowbit.formats.registry import register_described
 from lowbit.io.replacing import replacing
 from lowbit.ops.checks import INTEGERS
 from lowbit.printing import one_line
 from lowbit.tensor import QuantizedTensor
 
-KIND, VERSION = "lowbit replay", 1
+KIND, VERSION = "lowbit replay", 2  # version 1 lacks `formats`
 MAX_BYTES = 2**30
 
 
@@ -42,6 +47,7 @@ def save(path: Path, saved: Saved) -> None:
     arguments = {name: _encode(value, members) for name, value in saved.case.arguments.items()}
     case = vars(saved.case) | {"arguments": arguments}
     header = {"kind": KIND, "version": VERSION, "backend": saved.backend, "seed": saved.seed, "case": case}
+    header["formats"] = [_describe(FORMATS[name]) for name in sorted(_formats_in(saved.case) - BUILT_IN)]
     with replacing(path) as file:
         np.savez_compressed(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **members)
 
@@ -65,16 +71,35 @@ def _read(archive: zipfile.ZipFile) -> Saved:
     header = json.loads(members["header"].tobytes())
     if header["kind"] != KIND:
         raise ValueError(f"its kind is {header['kind']!r}, but must be {KIND!r}.")
-    if header["version"] != VERSION:
-        raise ValueError(f"its version is {header['version']!r}, but this lowbit reads version {VERSION}.")
+    if header["version"] not in range(1, VERSION + 1):
+        raise ValueError(f"its version is {header['version']!r}, but this lowbit reads up to {VERSION}.")
     fields = header["case"]
     if fields["op"] not in OPS:
-        raise ValueError(f"its op is {fields['op']!r}, but must be one of {', '.join(OPS)}.")
+        raise ValueError(f"its op is {fields['op']!r}, but must be one of {', '.join(OPS)}. Is a --plugin missing?")
+    for described in header.get("formats", ()):
+        _register(described)
     arguments = {name: _decode(value, members) for name, value in fields["arguments"].items()}
     tiling = fields["tiling"] and Tiling(tuple(fields["tiling"][0]), *map(int, fields["tiling"][1:]))
     case = Case(**fields | {"arguments": arguments, "tiling": tiling})
     case.validate(OPS[case.op])
     return Saved(case, str(header["backend"]), int(header["seed"]))
+
+
+def _formats_in(case: Case) -> set[str]:
+    packed = {leaf.format for leaf in leaves(case.arguments) if isinstance(leaf, QuantizedTensor)}
+    return {case.format, *packed} & FORMATS.keys()
+
+
+def _describe(format: BlockFormat) -> dict[str, Any]:
+    """An oracle is code, and so may a rule be. Only a plugin can bring those."""
+    return {"declaration": describe_format(format)} | ({} if callable(format.rule) else {"rule": format.rule})
+
+
+def _register(described: dict[str, Any]) -> None:
+    known = set(FORMATS)
+    format = register_described(described["declaration"])
+    if format.name not in known and "rule" in described:
+        register_format(replace(format, rule=described["rule"]))
 
 
 def _bytes_of(archive: zipfile.ZipFile, name: str) -> np.ndarray:

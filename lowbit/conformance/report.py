@@ -11,6 +11,7 @@ from rich.text import Text
 
 from lowbit.conformance.runner import Outcome
 from lowbit.environment import environment
+from lowbit.formats import FORMATS
 from lowbit.printing import one_line
 
 FORMAT_VERSION = 1
@@ -41,13 +42,23 @@ class Report:
         """A run that checked nothing, or that did not finish, has not passed."""
         return not self.partial and not self.failures and any(outcome.elements for outcome in self.outcomes)
 
+    @property
+    def without_oracle(self) -> list[str]:
+        """The formats that were checked against their own declaration only, which may itself be wrong."""
+        checked = dict.fromkeys(outcome.format for outcome in self.outcomes if outcome.elements)
+        return [name for name in checked if name in FORMATS and FORMATS[name].oracle is None]
+
+    def explanations(self) -> list[str]:
+        return list(map(self.describe, self.failures))
+
     def summary(self) -> str:
         counts = Counter(outcome.status for outcome in self.outcomes)
         tally = f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped"
         if self.partial:
             return f"PARTIAL: stopped after {tally}"
         if self.passed or self.failures:
-            return f"{'PASS' if self.passed else 'FAIL'}: {tally}"
+            caveat = f". With no oracle, self-consistent only: {', '.join(self.without_oracle)}"
+            return f"PASS: {tally}{caveat * bool(self.without_oracle)}" if self.passed else f"FAIL: {tally}"
         return f"FAIL: nothing was checked ({tally})"
 
     def skips(self) -> list[str]:
@@ -93,6 +104,7 @@ class Report:
             "profile": self.profile,
             "environment": environment(),
             "notes": self.notes,
+            "self_consistent_only": self.without_oracle,
             "outcomes": [asdict(outcome) for outcome in self.outcomes],
         }
 

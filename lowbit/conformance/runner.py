@@ -8,12 +8,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from lowbit.conformance.backends import Backend, Unsupported, as_backend, describe_error, load_backend
+from lowbit.conformance.backends import Backend, Unsupported, as_backend, load_backend
 from lowbit.conformance.calls import BrokenContract, PlacedCall, replay_as_graph
 from lowbit.conformance.case import Case, Recipe
 from lowbit.conformance.op import Expected
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.oracle import limit_compiled
+from lowbit.conformance.plugins import Additions, describe_error
 from lowbit.conformance.tiling import call_tiled
 from lowbit.conformance.verdict import Failure, Verdict, judge
 
@@ -68,7 +69,10 @@ class BackendInfo(NamedTuple):
 class Checker:
     """Holds the backends and one case, so that a worker can be asked for one call at a time."""
 
-    def __init__(self, backends: Sequence[Any]) -> None:
+    def __init__(self, backends: Sequence[Any], additions: Additions | None = None) -> None:
+        self._additions = additions
+        if additions:
+            additions.install()
         self._backends = [
             load_backend(given) if isinstance(given, str) else as_backend(getattr(given, "__name__", "kernels"), given)
             for given in backends
@@ -79,6 +83,8 @@ class Checker:
 
     def prepare(self, recipe: Recipe) -> Outcome:
         """Make the case and its expectation. Gives the part of an outcome that all backends share."""
+        if self._additions:
+            self._additions.require(recipe.format)
         self._case = recipe()
         wanted = any(backend.supports(self._case) for backend in self._backends)
         self._alternatives = expectation(self._case) if wanted else ()

@@ -1,6 +1,7 @@
 """Runs cases in workers, and turns a failure into a small saved case."""
 
 import functools
+import itertools
 import queue
 import shlex
 import threading
@@ -12,6 +13,7 @@ from typing import Any, Self
 from lowbit.conformance.backends import BACKENDS
 from lowbit.conformance.case import Case, Recipe
 from lowbit.conformance.oracle import QUICK_XLA_FLAGS, limit_compiled
+from lowbit.conformance.plugins import Additions
 from lowbit.conformance.replay_file import save_failure
 from lowbit.conformance.runner import CRASHES, HANGS, POISONS, UNCAPTURABLE, BackendInfo, Checker, Outcome
 from lowbit.conformance.schedule import Schedule
@@ -33,6 +35,7 @@ class Suite:
         timeout: Seconds that one backend may take over one case, compiling included.
         failures: The folder for replay files. With None, failures are neither shrunk nor saved.
         quick: Whether workers compile the reference unoptimised, which takes a sixth of the time.
+        plugins: Those that this process has imported, for the workers to import too.
     """
 
     def __init__(
@@ -44,12 +47,14 @@ class Suite:
         seed: int = 0,
         *,
         quick: bool = False,
+        plugins: Sequence[str] = (),
     ) -> None:
-        make = functools.partial(Checker, list(backends))
+        make = functools.partial(Checker, list(backends), Additions(plugins) if jobs else None)
         # XLA's flags hold for a whole process, and someone else's kernel must compile as it does for them.
         environment = {"XLA_FLAGS": QUICK_XLA_FLAGS} if quick and all(name in BACKENDS for name in backends) else {}
         self._workers: list[AnyWorker] = [Worker(make, environment) for _ in range(jobs)] or [InProcess(make)]
         self._given, self._timeout, self._failures, self._seed = backends, timeout, failures, seed
+        self._plugins = plugins
         self._first_failures: dict[tuple[str, str, str], Outcome] = {}
         try:
             self.backends: list[BackendInfo] = self._workers[0].call("describe", timeout=IMPORT_TIMEOUT)
@@ -135,10 +140,11 @@ class Suite:
             path = save_failure(self._failures, case, outcome.backend, self._seed)
         except OSError as error:
             return replace(outcome, replay=f"not saved: {error}")
-        return replace(outcome, replay=_how_to_replay(path, self._given[backend]))
+        return replace(outcome, replay=_how_to_replay(path, self._given[backend], self._plugins))
 
 
-def _how_to_replay(path: Path, backend: Any) -> str:
+def _how_to_replay(path: Path, backend: Any, plugins: Sequence[str]) -> str:
     if not isinstance(backend, str):  # an object, which no command can name
         return f"lowbit.conformance.replay({str(path)!r}, backend)"
-    return shlex.join(["lowbit", "replay", str(path), *(() if backend in BACKENDS else ("--backend", backend))])
+    options = [("--backend", backend)] * (backend not in BACKENDS) + [("--plugin", plugin) for plugin in plugins]
+    return shlex.join(["lowbit", "replay", str(path), *itertools.chain(*options)])

@@ -8,7 +8,7 @@ import torch
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
     """Runs the CUDA suites on tiny shapes through the interpreter. Every call takes 1 µs, and nothing is compiled."""
-    names = ("linear", "experts", "dequantize", "router", "rope", "attention", "floors", "weights")
+    names = ("linear", "experts", "dequantize", "router", "rope", "attention", "floors", "weights", "any_op")
     modules = {name: importlib.import_module(f"lowbit.bench.{name}") for name in names}
     attention = modules["attention"]
     everywhere = {

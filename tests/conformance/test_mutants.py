@@ -1,9 +1,11 @@
 import json
 import sys
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
 
+from lowbit import FORMATS
 from lowbit.cli import app
 from lowbit.conformance.backends import missing
 from lowbit.conformance.mutants.edits import Edit, catalogue
@@ -12,7 +14,7 @@ from lowbit.conformance.profiles import profile_cases
 
 
 def test_every_edit_still_fits_its_source_and_leaves_the_original_alone():
-    edits = [edit for edit in catalogue() if not missing(edit.language)]
+    edits = [edit for edit in catalogue() if not missing(edit.language) and not edit.declaration]
     backends = [edit.load() for edit in edits]
     assert all(edit.op in backend.ops for edit, backend in zip(edits, backends))
     assert not {id(backend.module) for backend in backends} & set(map(id, sys.modules.values()))
@@ -29,11 +31,18 @@ def test_the_command_catches_edits_and_runs_the_baselines(tmp_path):
     assert len(baselines["statistics read in base 2"]) == 3
 
 
+def test_a_wrong_declaration_is_caught_by_its_oracle():
+    edits, formats = [edit for edit in catalogue() if edit.declaration], list(FORMATS)
+    findings = try_edits(edits, partial(profile_cases, "quick", ["dequantize"]), 0)
+    assert [finding.problem for finding in findings] == [None] * len(edits) != []
+    assert list(FORMATS) == formats
+
+
 @pytest.mark.parametrize(
     ("wrong", "new", "problem"),
     [(True, "exp_sums * np.exp(", "SURVIVED"), (False, "np.exp(", "FALSE ALARM"), (True, "undefined(", "BROKEN")],
 )
 def test_a_misjudged_edit_is_reported(wrong, new, problem):
     edit = Edit("merge_attention", "edit", wrong, "exp_sums * np.exp(", new)
-    [finding] = try_edits([edit], profile_cases("quick", ["merge_attention"], (), 0, 3), 0)
+    [finding] = try_edits([edit], partial(profile_cases, "quick", ["merge_attention"], count=3), 0)
     assert finding.problem == problem

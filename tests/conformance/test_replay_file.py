@@ -86,7 +86,7 @@ def unparsable_member(path):
         (unparsable_member, "Bad CRC"),
         (rewritten(lambda header, _: header.update(seed=float("inf"))), "infinity"),
         (rewritten(lambda header, _: header["case"].update({"a\nPASS": 1})), r"a\nPASS"),
-        (rewritten(lambda header, _: header.update(version=2)), "its version is 2"),
+        (rewritten(lambda header, _: header.update(version=3)), "its version is 3"),
         (rewritten(lambda header, _: header["case"].update(op="gemm")), "its op is 'gemm'"),
         (rewritten(lambda header, _: header["case"].update(out="sideways")), "'sideways'"),
         (rewritten(lambda header, _: header["case"].update(tiling=[["y"], 2, 0])), "cannot be tiled"),

@@ -1,7 +1,6 @@
-"""A mutant or a variant is one edit to the text of a right kernel: one in NumPy, or our own in Triton or Metal."""
+"""A mutant or a variant is one edit to the text of a right kernel, in NumPy, Triton or Metal, or of a format."""
 
 import importlib
-import linecache
 import pkgutil
 import sys
 import tomllib
@@ -12,9 +11,10 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from lowbit.conformance.backends import Backend
+from lowbit.conformance.backends import Backend, load_backend
 from lowbit.conformance.mutants import kernels
 from lowbit.conformance.mutants.kernels import slips
+from lowbit.conformance.mutants.patches import triton_backend
 from lowbit.ops.definition import PACKAGES, Op
 
 
@@ -25,8 +25,9 @@ class Edit:
     Attributes:
         wrong: Whether the suite should fail the result.
         formats: Those in which the edit has an effect, when it is not all.
-        triton: The module to edit, and then each that imports the one before, up to the op's launcher.
+        triton: The module of `triton_kernels` in which to edit a function.
         metal: The name of the op's launcher and of its shader, whose headers count as part of it.
+        declaration: The format whose description, as JSON, is to be edited. Every backend then shares the fault.
     """
 
     op: str
@@ -35,18 +36,20 @@ class Edit:
     old: str = ""
     new: str = ""
     formats: Sequence[str] = ()
-    triton: Sequence[str] = ()
+    triton: str = ""
     metal: str = ""
+    declaration: str = ""
 
     @property
     def language(self) -> str:
-        return "triton" if self.triton else "metal" if self.metal else "numpy"
+        return next((kind for kind in ("triton", "metal", "declaration") if getattr(self, kind)), "numpy")
 
     def load(self) -> Backend:
         """The edited kernel, always on the CPU. Nothing that is already imported changes."""
         if self.triton:
-            first, *importers = (f"lowbit.triton_kernels.{name}" for name in self.triton)
-            return Backend(self.name, _import_over(self._edited(first), importers), "interpreted", "cpu")
+            return triton_backend(self.op, self.triton, self.apply)
+        if self.declaration:
+            return load_backend("ref")
         if self.metal:
             sources: Any = _fresh("lowbit.metal_kernels.sources")
             shader = self.apply(sources.shader_source(f"{self.metal}.metal"))
@@ -89,14 +92,8 @@ def _fresh(name: str, source: str | None = None) -> ModuleType:
     """A second copy of a module, from its own text or from `source`."""
     module = ModuleType(name)
     module.__file__ = file = str(_path(name))
-    if source is None:
-        source = Path(file).read_text(encoding="utf-8")
-    else:
-        # Triton reads a kernel's text back through `inspect`, which looks here.
-        file = f"{file} (edit {hash(source):x})"
-        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     with mock.patch.object(Op, "implement", _implement_privately):
-        exec(compile(source, file, "exec"), vars(module))
+        exec(compile(source or Path(file).read_text(encoding="utf-8"), file, "exec"), vars(module))
     return module
 
 

@@ -1,7 +1,7 @@
 """Puts the edited kernels through the suite, and reports which it fails."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from rich.table import Table
 from lowbit.conformance.case import Recipe, arrays_in
 from lowbit.conformance.mutants.baselines import CRITERIA, failed_criteria
 from lowbit.conformance.mutants.edits import Edit
+from lowbit.conformance.mutants.patches import misdeclared
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.runner import RAISES, attempt, expectation
 from lowbit.environment import environment
@@ -43,7 +44,16 @@ class Finding:
         return f"{self.problem or ('caught' if self.wrong else 'passed')} {self.op}, {self.name}: {end}"
 
 
-def try_edits(edits: Sequence[Edit], recipes: Sequence[Recipe], seed: int) -> list[Finding]:
+def try_edits(edits: Sequence[Edit], cases_of: Callable[[Sequence[str]], Sequence[Recipe]], seed: int) -> list[Finding]:
+    """The edits of one op. `cases_of` gives its cases in the named formats, or with no names in all."""
+    findings = _try([edit for edit in edits if not edit.declaration], cases_of(()), seed)
+    for edit in (edit for edit in edits if edit.declaration):
+        with misdeclared(edit.declaration, edit.apply) as format:
+            findings += _try([replace(edit, formats=[format])], cases_of([format]), seed)
+    return findings
+
+
+def _try(edits: Sequence[Edit], recipes: Sequence[Recipe], seed: int) -> list[Finding]:
     """Each edit runs until its first failure, the smallest cases first, and all share each case's expectation."""
     trials = [(edit, edit.load(), Finding(edit.op, edit.name, edit.language, edit.wrong)) for edit in edits]
     with np.errstate(all="ignore"):
