@@ -41,7 +41,7 @@ class PackedLayer(KeepsPackedFrozen):
         self.hold(weight.tied() if isinstance(weight, PackedWeight) else PackedWeight(weight), dtype, backend)
 
     def hold(self, packed: PackedWeight, dtype: torch.dtype, backend: str | None) -> None:
-        self.packed, self.backend = packed, backend
+        self.packed, self.backend = packed.train(self.training), backend
         self.register_buffer("like", packed.get_parameter("data").new_empty(0, dtype=dtype), persistent=False)
 
     @property
