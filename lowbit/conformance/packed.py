@@ -37,7 +37,7 @@ def draw_weights(draw: Draw, shape: tuple[int, ...], scales: str, *, nested: boo
     exponent = -13 if scales == "model" else draw.one_of(-20, -16, -12, -8)
     for role, number in format.factors.items():
         if isinstance(number, Stored) and not isinstance(number, Int):
-            wanted = {"scale": exponent, "minimum": exponent + 3 * (scales != "model")}.get(role, 0)
+            wanted = {"scale": exponent, "minimum": exponent + 3}.get(role, 0)
             w = with_part(w, role, _factors(draw, number, count_of(w, role), wanted, scales))
     if isinstance(format.values, Float) and scales != "any":
         values = read_part(w, "values")
