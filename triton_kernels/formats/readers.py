@@ -16,10 +16,10 @@ from lowbit.triton_kernels.formats.runs import Run
 
 @triton.jit
 def read_run(block: Block, F: tl.constexpr) -> Run:
+    scale, minimum = F.read_factors(block, F)
     values = read_part(block, "values")
     if F.has_signs:
         values *= read_part(block, "signs")
-    scale, minimum = F.read_factors(block, F)
     return Run(values, scale, minimum)
 
 
