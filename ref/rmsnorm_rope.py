@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Float32, Real
 
 from lowbit import ops
+from lowbit.ref.add_rmsnorm import rmsnorm
 from lowbit.ref.tail_rope import angles
 
 
@@ -20,8 +20,7 @@ def formula(
     scale: float,
 ) -> Float[Array, "batch seq heads dim"]:
     if weight is not None:
-        mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
-        x = x * lax.rsqrt(mean_square + eps) * (weight_offset + weight.astype(x.dtype))
+        x = rmsnorm(x, weight, eps, weight_offset)
     re, im, rest = jnp.split(x * scale, [len(frequencies), 2 * len(frequencies)], axis=-1)
 
     angle = angles(positions, frequencies).astype(x.dtype)

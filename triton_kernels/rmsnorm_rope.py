@@ -55,19 +55,36 @@ def rmsnorm_rope_kernel(
     TILE_HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A head is held as three tiles, so that the two members of a pair sit in the same thread."""
-    REST: tl.constexpr = DIM - 2 * PAIRS
     b, s, head = locate(seq, HEADS, TILE_HEADS)
-    source = x + b * x_strides[0] + s * x_strides[1] + head * x_strides[2]
-    target, valid = out + ((b * seq + s) * HEADS + head) * DIM, head < HEADS
-
+    source = x + b * x_strides[0] + s * x_strides[1] + head * x_strides[2], x_strides[3]
+    target, position = out + ((b * seq + s) * HEADS + head) * DIM, b * position_batch_stride + s * position_stride
     wait_for_previous_kernel(PDL)
-    re = load_channels(source, x_strides[3], valid, 0, PAIRS)
-    im = load_channels(source, x_strides[3], valid, PAIRS, PAIRS)
-    rest = load_channels(source, x_strides[3], valid, 2 * PAIRS, REST)
-    position = positions + b * position_batch_stride + s * position_stride
-    angle = load_angles(position, frequencies, frequency_stride, PAIRS)
+    angle = load_angles(positions + position, frequencies, frequency_stride, PAIRS)
+    numbers = eps, weight_offset, scale
+    norm_and_rotate(source, (target, 1), head < HEADS, weight, weight_stride, angle, numbers, DIM, PAIRS)
 
+
+@triton.jit
+def norm_and_rotate(
+    source: tl.tuple,
+    target: tl.tuple,
+    valid: tl.tensor,
+    weight: tl.tensor | None,
+    weight_stride: tl.tensor,
+    angle: tl.tensor,
+    numbers: tl.tuple,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """`source` and `target` are each a column of heads and the stride of their channels.
+
+    A head is held as three tiles, so that the two members of a pair sit in the same thread.
+    """
+    REST: tl.constexpr = DIM - 2 * PAIRS
+    eps, weight_offset, scale = numbers
+    re = load_channels(source[0], source[1], valid, 0, PAIRS)
+    im = load_channels(source[0], source[1], valid, PAIRS, PAIRS)
+    rest = load_channels(source[0], source[1], valid, 2 * PAIRS, REST)
     if weight is not None:
         squares = tl.sum(re * re + im * im, 1, keep_dims=True)
         if REST > 0:
@@ -79,6 +96,6 @@ def rmsnorm_rope_kernel(
         rest = rest * inverse_rms * (weight_offset + rest_weight)
 
     re, im = rotate(re * scale, im * scale, angle)
-    store_channels(target, re, valid, 0, PAIRS)
-    store_channels(target, im, valid, PAIRS, PAIRS)
-    store_channels(target, rest * scale, valid, 2 * PAIRS, REST)
+    store_channels(target[0], re, valid, 0, PAIRS, target[1])
+    store_channels(target[0], im, valid, PAIRS, PAIRS, target[1])
+    store_channels(target[0], rest * scale, valid, 2 * PAIRS, REST, target[1])

@@ -18,16 +18,16 @@ ELEMENTS_PER_THREAD = 32
 def launch_over_heads(plan: Plan, kernel: Any, x: Buffer, pairs: int, *arguments: Any) -> None:
     """The kernel takes `x`, then `arguments`."""
     batch, seq, heads, dim = x.shape
-    tile_heads, warps = _tile(batch * seq >= MANY_TOKENS, heads, dim)
+    tile_heads, warps = head_tile(batch * seq, heads, dim)
     grid = (batch * seq * cdiv(heads, tile_heads) if dim else 0,)
     constants = {"HEADS": heads, "DIM": dim, "PAIRS": pairs, "TILE_HEADS": tile_heads}
     plan.launch(kernel, grid, x, *arguments, **constants, num_warps=warps)
 
 
-def _tile(many_tokens: bool, heads: int, dim: int) -> tuple[int, int]:
+def head_tile(tokens: int, heads: int, dim: int) -> tuple[int, int]:
     """The heads and the warps of a CTA. With few tokens, one head each gives the lowest latency."""
     width, per_warp = next_power_of_2(dim), 32 * ELEMENTS_PER_THREAD
-    if many_tokens:
+    if tokens >= MANY_TOKENS:
         return min(next_power_of_2(heads), max(1, per_warp // width)), min(16, max(1, width // per_warp))
     return 1, min(16, max(1, width // 512))
 
@@ -65,7 +65,12 @@ def load_channels(
 
 @triton.jit
 def store_channels(
-    rows: tl.tensor, values: tl.tensor, valid: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr
+    rows: tl.tensor,
+    values: tl.tensor,
+    valid: tl.tensor,
+    START: tl.constexpr,
+    COUNT: tl.constexpr,
+    stride: tl.tensor = 1,
 ) -> None:
     channel = tl.arange(0, values.shape[1])[None, :]
-    tl.store(rows + START + channel, values, (channel < COUNT) & valid)
+    tl.store(rows + (START + channel).to(tl.int64) * stride, values, (channel < COUNT) & valid)

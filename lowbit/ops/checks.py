@@ -28,6 +28,12 @@ def check_vector(op: str, name: str, value: Any, dtypes: tuple[str, ...], length
         raise ValueError(f"{op}: {name} is {describe(value)}, but must be [{length}]: {meaning}.")
 
 
+def check_alike(op: str, name: str, value: Any, other_name: str, other: Any) -> None:
+    check_array(op, name, value, (dtype_name(other.dtype),))
+    if tuple(value.shape) != tuple(other.shape):
+        raise ValueError(f"{op}: {name} is {describe(value)}, but must be like {other_name}, {describe(other)}.")
+
+
 def check_weights(op: str, w: Any, axes: str | None = None) -> None:
     if not isinstance(w, QuantizedTensor):
         what = f"a dense {describe(w)}" if is_array(w) else describe(w)

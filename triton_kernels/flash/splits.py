@@ -5,6 +5,7 @@ import triton.language as tl
 
 from lowbit.arrays import cdiv
 from lowbit.triton_kernels.flash.config import MANY_ROWS, Tiles
+from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start
 from lowbit.triton_kernels.merge_attention import share_of, store_results, weight_of
 from lowbit.triton_kernels.ptx.intrinsics import INF, wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
@@ -13,6 +14,7 @@ from lowbit.triton_kernels.runtime.plan import Card, Plan
 MAX_SPLITS = 64
 MIN_KEYS_PER_SPLIT = 256
 MERGE_WIDTH = 64
+FEW_PARTIALS = tl.constexpr(256)  # the merge is then so short that the next matmul should start to prefetch
 MAX_ROWS_MERGED_SINGLY = 256
 
 
@@ -66,6 +68,7 @@ def merge_kv_splits(
     row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     split = tl.arange(0, SPLITS)[:, None]
     slot, valid = row * splits + split, (split < splits) & (row < rows)
+    let_next_kernel_start(rows * splits <= FEW_PARTIALS, PDL)
     wait_for_previous_kernel(PDL)
 
     partials = tl.load(outs + slot[:, :, None] * V_DIM + channel, valid[:, :, None] & (channel < V_DIM), 0.0)

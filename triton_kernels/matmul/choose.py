@@ -14,6 +14,8 @@ from lowbit.triton_kernels.runtime.plan import Plan
 
 MAX_FUSED_ROWS, MAX_FUSED_FLOAT32_ROWS = 128, 64
 
+TUNE = {"overlap": True, "ahead": (2, 1)}
+
 
 class Choice(NamedTuple):
     """`multiply(plan, x, w, out)` adds the kernel's steps. For `expert_linear` it also takes `routing=`."""
@@ -37,7 +39,8 @@ FEW_ROWS_ON_HOPPER = {
 }
 
 
-def for_linear(plan: Plan, w: QuantizedTensor, m: int, float32: bool, has_bias: bool) -> Choice:
+def for_linear(plan: Plan, w: QuantizedTensor, m: int, float32: bool, has_bias: bool, joint: bool = False) -> Choice:
+    """`joint` is for `joint_linear`, which is tuned to follow a short kernel, as it does in a model."""
     (n, k), usable = w.shape, _usable(plan, w, float32)
     weights = plan.overrides.weights or n * k
     # On some shapes cuBLAS rounds the product to 16 bits before it adds a bias, which is one rounding too many.
@@ -56,10 +59,17 @@ def for_linear(plan: Plan, w: QuantizedTensor, m: int, float32: bool, has_bias: 
         kernel = "cuda_cores" if m == 1 else _tile_kernel(usable, m)
 
     if kernel in ("few_rows", "slabs"):
-        return Choice(few_rows.multiply if kernel == "few_rows" else slabs.multiply, m)
+        return Choice(
+            partial(few_rows.multiply, ahead=TUNE["ahead"] if joint else (1, 1))
+            if kernel == "few_rows"
+            else slabs.multiply,
+            m,
+        )
     if kernel == "cuda_cores":
         # Overlap with neighbouring kernels pays while launch latency dominates. A larger matrix can lose 9% by it.
-        return _cuda_cores(w, 1 if m == 1 or k == 0 else cuda_cores.MAX_TOKENS, overlap=weights < 2**21)
+        return _cuda_cores(
+            w, 1 if m == 1 or k == 0 else cuda_cores.MAX_TOKENS, overlap=(joint and TUNE["overlap"]) or weights < 2**21
+        )
     if kernel == "staged":  # a small product takes narrow tiles, since a few wide ones would leave most SMs idle
         m = min(m, 32 if m * weights < 2**29 else 64 if m * weights < 2**31 else 128)
     return _tensor_cores(kernel, m, min_tokens=8 if kernel == "clustered" else 16)

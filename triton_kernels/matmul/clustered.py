@@ -14,6 +14,7 @@ import triton.language as tl
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import packed, staged_decoder
+from lowbit.triton_kernels.formats.direct import Weights
 from lowbit.triton_kernels.formats.registers import shared_load, stacked, unstacked
 from lowbit.triton_kernels.formats.runs import SPAN, paired_column
 from lowbit.triton_kernels.formats.staging import copy_span, scales_ahead, source_of
@@ -25,6 +26,8 @@ from lowbit.triton_kernels.matmul.operands import (
     Routing,
     aligned_rows,
     matrix_for,
+    own_bytes,
+    own_data,
     row_of_x,
     tile_count,
 )
@@ -112,6 +115,7 @@ def matmul_clustered(
 
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     first_row, position = tile // token_tiles * ROWS, tile % token_tiles * TOKENS
+    w = Weights(w.k, own_data(w, out, first_row, F), w.code, w.sides)
     last_span, steps = tl.cdiv(w.k, SPAN) - 1, tl.cdiv(w.k, SLICES * SPAN)
     first, end = split * steps // splits, (split + 1) * steps // splits
     if PDL and routing.experts is None:  # the previous kernel may still be writing `experts`
@@ -122,7 +126,10 @@ def matmul_clustered(
         matrix, end = tl.where(k > 0, matrix, 0), tl.where(k > 0, end, first)  # skips an absent expert
     row, column = thread // 4 * 2, paired_column(lane % 4, F.partner)  # a quad takes two adjacent rows
     rows = matrix + tl.minimum(first_row + row, n - 1), matrix + tl.minimum(first_row + row + 1, n - 1)
-    source, first_span = source_of(w, matrix + first_row, nbytes, F), first * SLICES + k_slice
+    source, first_span = (
+        source_of(w, matrix + first_row, own_bytes(w, out, nbytes, first_row, F), F),
+        first * SLICES + k_slice,
+    )
     copy_span(source, ring + X_BYTES, 16 * warp, lane, tl.minimum(first_span, last_span), first < end, F)
     token = gathered_token_at(position + thread // (THREADS // TOKENS), m, routing)
     x += row_of_x(token, routing) * x_stride

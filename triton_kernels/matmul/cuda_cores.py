@@ -7,6 +7,7 @@ from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.conversions import bytes_under
+from lowbit.triton_kernels.formats.direct import Weights
 from lowbit.triton_kernels.formats.registers import load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, Run, paired_column
 from lowbit.triton_kernels.matmul.operands import (
@@ -17,6 +18,7 @@ from lowbit.triton_kernels.matmul.operands import (
     Routing,
     aligned_rows,
     matrix_for,
+    own_data,
     row_of_x,
     store,
     tile_count,
@@ -72,6 +74,7 @@ def matmul_cuda_cores(
 ) -> None:
     """Each CTA takes ROWS rows of w. Its threads divide k, eight to a span, and each decodes two runs of 16."""
     PER_LOAD: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    w = Weights(w.k, own_data(w, out, tl.program_id(0) // token_tiles * ROWS, F), w.code, w.sides)
     if PDL and OVERLAP:
         prefetch_rows(w, tl.program_id(0) // token_tiles * ROWS, 0, n, F, ROWS, THREADS // 8, THREADS)
     wait_for_previous_kernel(PDL)

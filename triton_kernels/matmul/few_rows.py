@@ -20,10 +20,19 @@ from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed, staged_decoder
 from lowbit.triton_kernels.formats.conversions import bytes_under
+from lowbit.triton_kernels.formats.direct import Weights
 from lowbit.triton_kernels.formats.registers import concatenate, load_run
 from lowbit.triton_kernels.formats.runs import SPAN, Place, paired_column
 from lowbit.triton_kernels.formats.staging import Staged, can_stage, copy_span, source_of
-from lowbit.triton_kernels.matmul.operands import PRESCALE, PRESCALED_TOP, Output, aligned_rows, store
+from lowbit.triton_kernels.matmul.operands import (
+    PRESCALE,
+    PRESCALED_TOP,
+    Output,
+    aligned_rows,
+    own_bytes,
+    own_data,
+    store,
+)
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
 from lowbit.triton_kernels.ptx import hopper
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
@@ -41,7 +50,7 @@ def max_tokens(w: QuantizedTensor) -> int:
     return 0 if not F.small_codes.value else 16 if short_runs else MAX_TOKENS_WITH_LONG_RUNS
 
 
-def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output) -> None:
+def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, ahead: tuple[int, int]) -> None:
     (n, k), x, F = w.shape, aligned_rows(plan, x), decoder(w.format, 0, 256)
     m, tiles, aligned = x.shape[0], cdiv(n, 16), F.alignment.value == 16
     if m <= MAX_TOKENS_WITH_LONG_RUNS:
@@ -64,7 +73,8 @@ def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output) -> None:
     )
     plan.launch(
         matmul_few_rows, (tiles,), x, weights, out, x.strides[0], m, n, weights.data.nbytes if staged else None,
-        F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, num_warps=warps, num_stages=1,
+        F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, AHEAD=warps * ahead[not one_wave],
+        num_warps=warps, num_stages=1,
         maxnreg=tile["registers"],  # otherwise ptxas saves registers by delaying the loads
         extra_shared=2 * warps * 16 * F.pitch.value if staged else 0,
     )  # fmt: skip
@@ -84,6 +94,7 @@ def matmul_few_rows(
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
+    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A quad's runs of LENGTH cover GROUPS sub-blocks, so every 8 of the COLUMNS serve 8 / GROUPS tokens."""
@@ -94,8 +105,9 @@ def matmul_few_rows(
     UNIT: tl.constexpr = 1.0 if tl.float16 == DTYPE else PRESCALE
     PER_GROUP: tl.constexpr = 8 // GROUPS
 
+    w = Weights(w.k, own_data(w, out, tl.program_id(0) * 16, F), w.code, w.sides)
     if PDL:
-        prefetch_rows(w, tl.program_id(0) * 16, 0, n, F, 16, WARPS, 32 * WARPS)
+        prefetch_rows(w, tl.program_id(0) * 16, 0, n, F, 16, AHEAD, 32 * WARPS)
     wait_for_previous_kernel(PDL)
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, lane = thread // 32, thread // 4 % 8, thread % 4
@@ -115,7 +127,7 @@ def matmul_few_rows(
     if F.staged:
         STAGE: tl.constexpr = WARPS * 16 * F.pitch
         ring = hopper.own_shared_memory(2 * STAGE) + warp * (16 * F.pitch)
-        source = source_of(w, first_row.to(tl.int64), nbytes, F)
+        source = source_of(w, first_row.to(tl.int64), own_bytes(w, out, nbytes, first_row, F), F)
         anchor = hopper.layout_anchor(w.data + 4 * thread, n < 0)
         copy_span(source, ring, 0, thread % 32, tl.minimum(warp, spans - 1), True, F)
     for first_span in range(0, spans, WARPS):

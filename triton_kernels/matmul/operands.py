@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from lowbit.arrays import cdiv
+from lowbit.triton_kernels.formats.direct import Weights
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
 
@@ -15,11 +16,24 @@ PRESCALE = tl.constexpr(2.0**-18)
 PRESCALED_TOP = tl.constexpr(0x3A)  # for `bytes_under`: (128 + q) * PRESCALE in float32 and bfloat16
 
 
+JOIN_ROWS = 128  # every kernel's tile of rows divides this
+
+
+class Joined(NamedTuple):
+    """A later matrix of a `joint_linear`, in the same format. Its rows count from `first` up to `end`."""
+
+    data: tl.tensor
+    first: int
+    end: int
+
+
 class Output(NamedTuple):
     y: tl.tensor
     token_stride: int
     column_stride: int
     bias: tl.tensor | None
+    joined: tuple[Joined, ...] = ()
+    joined_biases: tuple[tl.tensor, ...] = ()  # Triton 3.6 cannot pass None in a nested tuple, so these are apart
 
 
 class Routing(NamedTuple):
@@ -61,6 +75,29 @@ def tile_count(m: int, tokens: int, routing: Routing) -> int:
 
 
 @triton.jit
+def own_data(w: Weights, out: Output, first_row: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Of the joined matrix that `first_row` lies in. The pointer is moved back, so that rows keep their numbers."""
+    data = w.data
+    for LATER in tl.static_range(len(out.joined)):
+        moved = out.joined[LATER].data - out.joined[LATER].first * _row_bytes(w, F)
+        data = tl.where(first_row >= out.joined[LATER].first, moved, data)
+    return data
+
+
+@triton.jit
+def own_bytes(w: Weights, out: Output, nbytes: tl.tensor, first_row: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Where that matrix ends, given that the first has `nbytes`."""
+    for LATER in tl.static_range(len(out.joined)):
+        nbytes = tl.where(first_row >= out.joined[LATER].first, out.joined[LATER].end * _row_bytes(w, F), nbytes)
+    return nbytes
+
+
+@triton.jit
+def _row_bytes(w: Weights, F: tl.constexpr) -> tl.tensor:
+    return tl.cast(w.k // F.block_size * F.block_bytes, tl.int64)
+
+
+@triton.jit
 def token_at(position: tl.tensor, m: tl.tensor, routing: Routing) -> tl.tensor:
     """The row of the result at a position in tile order, as int64, or -1 for padding."""
     if routing.order is not None:
@@ -96,6 +133,10 @@ def matrix_for(position: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, ro
 def store(out: Output, result: tl.tensor, token: tl.tensor, column: tl.tensor, n: tl.tensor) -> None:
     """The epilogue of every fused matmul: adds the bias, and rounds once."""
     if out.bias is not None:
-        result += tl.load(out.bias + column, column < n).to(tl.float32)
+        bias = out.bias + column
+        for LATER in tl.static_range(len(out.joined)):
+            within = column - out.joined[LATER].first
+            bias = tl.where(within >= 0, out.joined_biases[LATER] + within, bias)
+        result += tl.load(bias, column < n).to(tl.float32)
     pointer = out.y + token * out.token_stride + column.to(tl.int64) * out.column_stride
     tl.store(pointer, result, (token >= 0) & (column < n))

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from lowbit.triton_kernels.ptx.intrinsics import prefetch
+
 LINE = tl.constexpr(128)  # bytes in an L2 cache line
 
 
@@ -25,10 +27,7 @@ def prefetch_rows(
     for FIRST in tl.static_range(0, SPANS * F.span_bytes, PER_ROW * LINE):
         byte = first_span * F.span_bytes + FIRST + thread % PER_ROW * LINE
         enabled = (byte < tl.minimum(row_bytes, (first_span + SPANS) * F.span_bytes)) & (row < n)
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];}", "=r,l,r",
-            [w.data + row.to(tl.int64) * row_bytes + byte, enabled.to(tl.int32)], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+        prefetch(w.data + row.to(tl.int64) * row_bytes + byte, enabled)
 
 
 @triton.jit

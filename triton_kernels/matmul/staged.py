@@ -13,13 +13,22 @@ import triton.language as tl
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import packed, staged_decoder
+from lowbit.triton_kernels.formats.direct import Weights
 from lowbit.triton_kernels.formats.registers import stacked
 from lowbit.triton_kernels.formats.runs import SPAN, paired_column
 from lowbit.triton_kernels.formats.staging import copy_span, scales_ahead, source_of
 from lowbit.triton_kernels.matmul.arrange import arrange
 from lowbit.triton_kernels.matmul.fragments import store_accumulator, weight_operand
 from lowbit.triton_kernels.matmul.occupancy import ctas_per_sm, pad_shared
-from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing, matrix_for, tile_count
+from lowbit.triton_kernels.matmul.operands import (
+    NO_ROUTING,
+    Output,
+    Routing,
+    matrix_for,
+    own_bytes,
+    own_data,
+    tile_count,
+)
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start
 from lowbit.triton_kernels.matmul.split_k import MAX_SPLITS, SplitK, reduce_splits, split_k_workspace
 from lowbit.triton_kernels.ptx import hopper
@@ -98,6 +107,7 @@ def matmul_staged(
 
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     first_row, token_tile = tile // token_tiles * ROWS, tile % token_tiles
+    w = Weights(w.k, own_data(w, out, first_row, F), w.code, w.sides)
     matrix, k = matrix_for(token_tile * TOKENS, m, n, w.k, routing)
     spans = tl.cdiv(k, SPAN)
     first, end = split * spans // splits, (split + 1) * spans // splits
@@ -107,7 +117,7 @@ def matmul_staged(
     rows = matrix + tl.minimum(first_row + row, n - 1), matrix + tl.minimum(first_row + row + 1, n - 1)
 
     # This may precede the PDL wait: the previous kernel is `arrange_x`, which has waited and writes no weights.
-    source = source_of(w, matrix + first_row, nbytes, F)
+    source = source_of(w, matrix + first_row, own_bytes(w, out, nbytes, first_row, F), F)
     copy_span(source, w_ring, thread // 32 * 16, thread % 32, first, first < end, F)
     scales = scales_ahead(w, rows, first * SPAN + column, F)
     tl.debug_barrier()

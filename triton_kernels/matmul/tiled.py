@@ -8,11 +8,21 @@ import triton.language as tl
 from lowbit.arrays import cdiv
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats import decoder, packed
+from lowbit.triton_kernels.formats.direct import Weights
 from lowbit.triton_kernels.formats.registers import concatenate
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode, paired_column
 from lowbit.triton_kernels.matmul.arrange import arrange
 from lowbit.triton_kernels.matmul.occupancy import REGISTERS_PER_SM
-from lowbit.triton_kernels.matmul.operands import NO_ROUTING, Output, Routing, matrix_for, store, tile_count, token_at
+from lowbit.triton_kernels.matmul.operands import (
+    NO_ROUTING,
+    Output,
+    Routing,
+    matrix_for,
+    own_data,
+    store,
+    tile_count,
+    token_at,
+)
 from lowbit.triton_kernels.matmul.split_k import MAX_SPLITS, SplitK, reduce_splits, split_k_workspace
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
@@ -77,6 +87,7 @@ def matmul_tiled(
     wait_for_previous_kernel(PDL)
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     first_row, token_tile = tile // token_tiles * ROWS, tile % token_tiles
+    w = Weights(w.k, own_data(w, out, first_row, F), w.code, w.sides)
     matrix, k = matrix_for(token_tile * TOKENS, m, n, w.k, routing)
     # Every thread appears twice, once for each of its two rows.
     twice = tl.arange(0, 4 * ROWS)[:, None, None]

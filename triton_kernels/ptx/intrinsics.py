@@ -4,7 +4,7 @@ import math
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait, libdevice
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, libdevice
 
 from lowbit.triton_kernels.interpreter import twin_of
 
@@ -28,6 +28,23 @@ def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
     """With programmatic dependent launch (PDL), the code before this call may overlap the previous kernel."""
     if PDL:
         gdc_wait()
+
+
+@triton.jit
+def pass_launch_on(PDL: tl.constexpr) -> None:
+    """`wait_for_previous_kernel` for a short kernel. The next one may start now, and its prefetches keep DRAM busy."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, enabled: tl.tensor) -> None:
+    """Asks L2 for a line. All writes go through L2, so this need not wait for any."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];}", "=r,l,r",
+        [pointer, enabled.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.jit
