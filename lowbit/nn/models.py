@@ -47,6 +47,30 @@ class _AdaptedPretrained(_Adapted):
         likes = (layer.like for layer in self.modules() if isinstance(layer, PackedLayer))
         return next(itertools.chain(floats, likes)).dtype
 
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        """`generate` calls this for greedy search and sampling."""
+        from lowbit.nn.decoding.loop import sample
+
+        arguments = input_ids, logits_processor, stopping_criteria, generation_config
+        if not synced_gpus and (result := sample(self, *arguments, streamer, model_kwargs)) is not None:
+            return result
+        return super()._sample(*arguments, synced_gpus, streamer, **model_kwargs)  # type: ignore[misc]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        from lowbit.nn.decoding.steps import release
+
+        release(self)
+        return super()._apply(fn, recurse)
+
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """Counts a packed layer's weights, and not its bytes."""
         count = super().num_parameters(only_trainable, exclude_embeddings)  # type: ignore[misc]

@@ -1,0 +1,203 @@
+"""Runs a transformers decoder with fused layers, in a shallow copy that shares every weight with the model.
+
+The model's own code still embeds the tokens, walks the layers and computes the logits.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lowbit.nn import experts
+from lowbit.nn.backends import kernels_for
+from lowbit.nn.layers import Linear
+
+
+class Family(NamedTuple):
+    """How a family's layers differ from Llama's. `sandwich` means a norm after each sub-layer too."""
+
+    weight_offset: float = 0.0
+    sandwich: bool = False
+
+
+# By the prefix of their classes' names.
+FAMILIES = {
+    **dict.fromkeys(("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe"), Family()),
+    **dict.fromkeys(("Gemma2", "Gemma3"), Family(weight_offset=1.0, sandwich=True)),
+}
+# By the name of the module's class.
+ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
+
+
+class Stream(NamedTuple):
+    """The hidden state is `total + update`. The next norm does that sum."""
+
+    total: Tensor
+    update: Tensor | None = None
+
+
+class Rope(NamedTuple):
+    frequencies: Tensor
+    scale: float
+
+
+class FusedModel:
+    """`layers` are those of a static cache, `windows` their sliding windows, and `padding` each row's first key."""
+
+    def __init__(self, model: Any, layers: Sequence[Any], windows: Sequence[int | None], padding: Tensor) -> None:
+        decoder, self.padding, self.windows = model.model, padding, set(windows)
+        self.kernels, self.family = kernels_of(model), FAMILIES[_prefix(model)]
+        self.no_mask = padding.view(-1, 1, 1, 1)  # transformers passes a mask of four axes on untouched
+        fused = (_Layer(self, *each) for each in zip(decoder.layers, layers, windows))
+        parts = {
+            "layers": nn.ModuleList(fused),
+            "rotary_emb": _Rotary(decoder.rotary_emb),
+            "norm": _Last(self, decoder.norm),
+        }
+        self.model = _with_modules(model, model=_with_modules(decoder, **parts))
+        self.is_pure = all(layer.is_pure for layer in self.model.model.layers)
+
+    def __call__(self, tokens: Tensor, positions: Tensor, slots: Tensor, end: int | None) -> Tensor:
+        """The last token's logits. No key from `end` on is read."""
+        self.positions, self.slots, self.end = positions, slots, end
+        self.first = {
+            w: self.padding if w is None else torch.maximum(self.padding, slots - (w - 1)) for w in self.windows
+        }
+        inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": self.no_mask}
+        return self.model(**inputs, use_cache=False, logits_to_keep=1, return_dict=True).logits[:, -1]
+
+    def normed(self, stream: Stream, norm: Any) -> tuple[Tensor, Tensor]:
+        return self.kernels.add_rmsnorm(*stream, norm.weight, eps=_eps(norm), weight_offset=self.family.weight_offset)
+
+    def project(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        if len(biases) not in (0, len(layers)) or any(
+            type(layer) is not Linear or layer.casts_input for layer in layers
+        ):
+            return [layer(x) for layer in layers]
+        y = self.kernels.joint_linear(x, [layer.packed.tensor() for layer in layers], biases or None)
+        return y.split_with_sizes([layer.out_features for layer in layers], -1) if len(layers) > 1 else [y]
+
+
+def kernels_of(model: Any) -> Any:
+    backends = {module.backend for module in model.modules() if isinstance(module, Linear)}
+    return kernels_for(model.model.norm.weight, backends.pop() if len(backends) == 1 else None)
+
+
+def fits(model: Any) -> bool:
+    """Whether FusedModel computes what the model does."""
+    decoder, prefix, config = getattr(model, "model", None), _prefix(model), model.config
+    if prefix not in FAMILIES or not hasattr(decoder, "layers") or not hasattr(kernels_of(model), "joint_linear"):
+        return False
+    kinds = decoder.rotary_emb.rope_type
+    kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
+    norms = [module for name, module in decoder.named_modules() if name.endswith("norm")]
+    return (
+        set(kinds) <= {"default", "linear", "yarn", "llama3"}  # the others change their frequencies with the length
+        and not getattr(config, "use_bidirectional_attention", False)
+        and getattr(config, "is_causal", True)
+        and len(decoder.layers) == config.num_hidden_layers
+        and all(type(norm).__name__ == f"{prefix}RMSNorm" and norm.weight.dtype == model.dtype for norm in norms)
+        and all(type(layer).__name__ == f"{prefix}DecoderLayer" for layer in decoder.layers)
+        and all(type(layer.self_attn).__name__ == f"{prefix}Attention" for layer in decoder.layers)
+    )
+
+
+class _Layer(nn.Module):
+    def __init__(self, model: FusedModel, layer: Any, cache: Any, window: int | None) -> None:
+        super().__init__()
+        vars(self).update(model=model, layer=layer, cache=cache, window=window)
+        mlp, prefix = layer.mlp, type(layer).__name__.removesuffix("DecoderLayer")
+        is_routed = type(mlp).__name__ == "Qwen3MoeSparseMoeBlock" and bool(experts.packed_experts(mlp.experts))
+        self.activation = ACTIVATIONS.get(type(getattr(mlp.experts if is_routed else mlp, "act_fn", None)).__name__)
+        self.is_routed = is_routed and type(mlp.gate.weight) is nn.Parameter
+        self.is_pure = self.activation is not None and (self.is_routed or type(mlp).__name__ == f"{prefix}MLP")
+
+    def forward(self, stream: Stream | Tensor, *, position_embeddings: Rope, **_: Any) -> Stream:
+        model, layer = self.model, self.layer
+        total, x = model.normed(stream if isinstance(stream, Stream) else Stream(stream), layer.input_layernorm)
+        update = self._attend(x, layer.self_attn, position_embeddings)
+        if not model.family.sandwich:
+            total, x = model.normed(Stream(total, update), layer.post_attention_layernorm)
+            return Stream(total, self._feed_forward(x, layer.mlp))
+        update = model.normed(Stream(update), layer.post_attention_layernorm)[1]
+        total, x = model.normed(Stream(total, update), layer.pre_feedforward_layernorm)
+        return Stream(
+            total, model.normed(Stream(self._feed_forward(x, layer.mlp)), layer.post_feedforward_layernorm)[1]
+        )
+
+    def _attend(self, x: Tensor, attention: Any, rope: Rope) -> Tensor:
+        model, cache, kernels = self.model, self.cache, self.model.kernels
+        projections = model.project(x, attention.q_proj, attention.k_proj, attention.v_proj)
+        q, k, v = (each.unflatten(-1, (-1, attention.head_dim)) for each in projections)
+        if not cache.is_initialized:
+            cache.lazy_initialization(k.transpose(1, 2), v.transpose(1, 2))
+        options: dict[str, Any] = {"scale": rope.scale}
+        if norm := getattr(attention, "q_norm", None):
+            options |= {"q_weight": norm.weight, "k_weight": attention.k_norm.weight, "eps": _eps(norm)}
+            options["weight_offset"] = model.family.weight_offset
+        stored = (each[:, :, : model.end].transpose(1, 2) for each in (cache.keys, cache.values))
+        q, keys, values = kernels.rope_into_cache(
+            q, k, v, *stored, model.slots, model.positions, rope.frequencies, **options
+        )
+        # Of these families only Gemma 2 passes its cap on, and transformers' "sdpa" ignores it.
+        is_capped = type(attention).__name__ == "Gemma2Attention" and attention.config._attn_implementation != "sdpa"
+        out = kernels.attention(
+            q, keys, values, first=model.first[self.window], last=model.slots, scale=attention.scaling,
+            soft_cap=attention.attn_logit_softcapping if is_capped else None,
+        )  # fmt: skip
+        return model.project(out.flatten(2), attention.o_proj)[0]
+
+    def _feed_forward(self, x: Tensor, mlp: Any) -> Tensor:
+        model, kernels = self.model, self.model.kernels
+        if not self.is_pure:
+            return mlp(x)
+        if not self.is_routed:
+            hidden = kernels.gated_activation(*model.project(x, mlp.gate_proj, mlp.up_proj), self.activation)
+            return model.project(hidden, mlp.down_proj)[0]
+        rows, router, stack = x.flatten(0, 1), mlp.gate, mlp.experts
+        logits = functional.linear(rows, router.weight)
+        shares, chosen = kernels.softmax_topk(logits, router.top_k, ties="first", renormalize=router.norm_topk_prob)
+        hidden = kernels.gated_activation(stack.gate_proj(rows, chosen), stack.up_proj(rows, chosen), self.activation)
+        return (shares.to(x.dtype)[:, None] @ stack.down_proj(hidden, chosen)).view_as(x)
+
+
+class _Rotary(nn.Module):
+    """Gives the frequencies in place of their sines and cosines."""
+
+    def __init__(self, rotary: nn.Module) -> None:
+        super().__init__()
+        self.rotary = rotary
+
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Rope:
+        prefix = f"{layer_type}_" if layer_type else ""
+        frequencies, scale = (getattr(self.rotary, prefix + name) for name in ("inv_freq", "attention_scaling"))
+        return Rope(frequencies.float(), float(scale))
+
+
+class _Last(nn.Module):
+    """The final norm, of the last token alone."""
+
+    def __init__(self, model: FusedModel, norm: nn.Module) -> None:
+        super().__init__()
+        vars(self).update(model=model, norm=norm)
+
+    def forward(self, stream: Stream) -> Tensor:
+        assert stream.update is not None
+        return self.model.normed(Stream(stream.total[:, -1:], stream.update[:, -1:]), self.norm)[1]
+
+
+def _prefix(model: nn.Module) -> str:
+    return type(model).__name__.removesuffix("ForCausalLM")
+
+
+def _eps(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
+def _with_modules(module: nn.Module, **children: nn.Module) -> Any:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=module._modules | children)
+    return twin

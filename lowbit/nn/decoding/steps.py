@@ -1,0 +1,131 @@
+"""Runs a model over a static cache: the prompt at once, and then a token at a time from a CUDA graph."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, StaticLayer
+
+from lowbit.arrays import cdiv
+from lowbit.nn.decoding import fused, graphs
+
+CAPACITY_STEP = 128  # tokens
+FIRST_ROOM = 512  # the most new tokens that a cache is made for. When it is full, it doubles.
+KEPT_SHARE = 0.05  # of the model's bytes: a cache up to that size is kept, with its graph, for the next call
+
+_idle: "weakref.WeakKeyDictionary[Any, Workspace]" = weakref.WeakKeyDictionary()
+
+
+class Workspace:
+    """All that a step reads and writes, at fixed addresses.
+
+    Attributes:
+        key: Equal for calls that may replay the same graph.
+        counters: Each row's next position, and then the next slot of the cache.
+    """
+
+    def __init__(self, key: Hashable, layers: int, batch: int, capacity: int, device: torch.device) -> None:
+        self.key, self.capacity = key, capacity
+        self.layers = [StaticLayer(capacity) for _ in range(layers)]
+        self.tokens, self.padding = torch.zeros(2, batch, 1, dtype=torch.int64, device=device).unbind()
+        self.counters = torch.zeros(batch + 1, dtype=torch.int64, device=device)
+        self.mask = torch.ones(batch, capacity, dtype=torch.bool, device=device)
+        self.has_run = self.was_captured = False
+        self.graph: tuple[Any, Tensor] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.is_initialized)
+
+
+class Steps:
+    """One call of `generate`. `cache` is the DynamicCache that transformers passes as `cache_name`."""
+
+    def __init__(
+        self, model: Any, state: Hashable, cache_name: str, cache: Any, mask: Tensor, max_length: int, fuse: bool
+    ) -> None:
+        self.model, self.cache_name, self.cache, self.mask, self.max_length = model, cache_name, cache, mask, max_length
+        self.windows = [getattr(layer, "sliding_window", None) for layer in cache.layers]
+        self.past = self.length = cache.get_seq_length()
+        stream = torch.cuda.current_stream(mask.device) if mask.is_cuda else None
+        self.fuse, self.key = fuse, (state, fuse, len(mask), *self.windows, stream, torch.is_inference_mode_enabled())
+        self._move_to(mask.shape[1] + FIRST_ROOM, [(layer.keys, layer.values) for layer in cache.layers if self.past])
+
+    def prefill(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """The logits after the tokens that the cache lacks."""
+        start, counters = self.length, self.space.counters
+        self.length += tokens.shape[1]
+        counters[:-1] = positions[:, -1] + 1
+        counters[-1:].fill_(self.length)
+        return self.forward(tokens, positions, torch.arange(start, self.length, device=tokens.device), self.length)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """The logits after one more token for each row. They last until the next step."""
+        if self.length == self.space.capacity:
+            counters = self.space.counters
+            self._move_to(2 * self.length, self._stored(0, self.length))
+            self.space.counters.copy_(counters)
+        space = self.space
+        space.tokens.copy_(tokens[:, None])
+        self.length += 1
+        if space.has_run and not space.was_captured and tokens.is_cuda:
+            guarded = not (isinstance(self.forward, fused.FusedModel) and self.forward.is_pure)
+            space.graph, space.was_captured = graphs.capture(self._step, tokens.device, guarded), True
+        if space.graph is None:
+            space.has_run = True
+            return self._step()
+        graph, logits = space.graph
+        graph.replay()
+        return logits
+
+    def finish(self, length: int | None) -> None:
+        """Gives the caller's cache its tokens up to `length`, unless that is None."""
+        if length is not None:
+            for layer, (keys, values) in zip(self.cache.layers, self._stored(self.past, length)):
+                layer.update(keys, values)
+        if self.space.graph and self.space.nbytes <= KEPT_SHARE * sum(each.nbytes for each in self.model.parameters()):
+            _idle[self.model] = self.space
+        del self.forward  # its layers point back to it, so the cache would wait for the garbage collector
+
+    def _step(self) -> Tensor:
+        space = self.space
+        logits = self.forward(space.tokens, space.counters[:-1, None], space.counters[-1:], None)
+        space.counters += 1
+        return logits
+
+    def _stored(self, start: int, end: int) -> list[tuple[Tensor, Tensor]]:
+        return [(layer.keys[:, :, start:end], layer.values[:, :, start:end]) for layer in self.space.layers]
+
+    def _move_to(self, room: int, stored: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """To a workspace for `room` tokens. `stored` is each layer's last keys and values, up to `self.length`."""
+        (batch, prompt), capacity = self.mask.shape, cdiv(min(room, self.max_length), CAPACITY_STEP) * CAPACITY_STEP
+        space = _idle.pop(self.model, None)
+        if space is None or space.key != self.key or not capacity <= space.capacity <= 2 * capacity:
+            space = Workspace(self.key, len(self.windows), batch, capacity, self.mask.device)
+        self.space = space
+        self.forward: Callable[[Tensor, Tensor, Tensor, int | None], Tensor] = self._unfused
+        if self.fuse:
+            self.forward = fused.FusedModel(self.model, space.layers, self.windows, space.padding)
+            torch.sum(self.mask.logical_not(), 1, keepdim=True, out=space.padding)
+        else:
+            space.mask.fill_(True)[:, :prompt] = self.mask
+            for layer in space.layers:
+                layer.reset()  # transformers' attention multiplies a hidden value by 0, which would keep a NaN
+        for layer, (keys, values) in zip(space.layers, stored):
+            if not layer.is_initialized:
+                layer.lazy_initialization(keys, values)
+            layer.cumulative_length.fill_(self.length - keys.shape[2])
+            layer.update(keys, values)
+
+    def _unfused(self, tokens: Tensor, positions: Tensor, slots: Tensor, end: int | None) -> Tensor:
+        """The cache's layers count their own slots."""
+        inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": self.space.mask}
+        inputs |= {self.cache_name: Cache(layers=self.space.layers)}
+        return self.model(**inputs, use_cache=True, logits_to_keep=1, return_dict=True).logits[:, -1]
+
+
+def release(model: Any) -> None:
+    """Frees the cache and the graph that are kept for the model's next call."""
+    _idle.pop(model, None)
