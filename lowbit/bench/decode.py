@@ -1,104 +1,90 @@
-"""A decoding step of Llama-3-8B with random Q4_K_M weights, beside dense bfloat16 and bitsandbytes' NF4.
+"""`generate` on a GGUF file, beside llama.cpp. Our times are of the whole call, prompt and sampling included."""
 
-All three share the attention, the RoPE and the compiled code between the matmuls. Only the matrices differ.
-"""
-
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from lowbit import nn
-from lowbit import triton_kernels as tk
-from lowbit.bench import peer_bitsandbytes
-from lowbit.bench.decoder import Decoder, Layer, Matmul, Model, Sizes
-from lowbit.bench.linear import PEER_TOLERANCE, TOLERANCE
+from lowbit.bench import peer_llama_cpp
+from lowbit.bench.made_up_models import MODELS, write_model
 from lowbit.bench.results import OURS, Options, Row, WrongResult
-from lowbit.bench.timing import REPLAYS, WARM_UP_REPLAYS, device_us, require_close
-from lowbit.bench.weights import random_weights
 
 DEVICE = "cuda"
-BATCHES = (1, 16)
+BATCHES, PROMPTS = (1, 16, 64), (512, 4096)
 LARGEST_BATCH = 128  # other suites take thousands of rows, and no card holds a cache for that many sequences
-SIZES = Sizes()
-CONTEXT = 512
-DENSE, BITSANDBYTES = "dense bf16", "bitsandbytes NF4"
-
-_STEPS = 2 + WARM_UP_REPLAYS + REPLAYS
+PROMPT, NEW_TOKENS, ROUNDS = 32, 256, 2
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9}
+TOLERANCE = 0.1  # of the logits' norm: many layers of bfloat16 roundings, in another order
 
 
 def run(options: Options) -> Iterator[Row]:
     batches = [rows for rows in options.rows or BATCHES if rows <= LARGEST_BATCH]
-    if not batches:
-        return
-    times: dict[int, dict[str, float]] = {batch: {} for batch in batches}
-    memory = {}
-    for name in (OURS, DENSE, BITSANDBYTES) if peer_bitsandbytes.can_multiply("nf4") else (OURS, DENSE):
-        before = torch.cuda.memory_allocated()
-        model = _build(name, batches)
-        memory[name] = torch.cuda.memory_allocated() - before
-        for batch in batches:
-            times[batch][name] = _time(name, model, batch)
-        del model
-        torch.cuda.empty_cache()
-    for batch in batches:
-        yield Row("decode", f"batch {batch}", f"Llama-3-8B, {CONTEXT} keys", times[batch], weight_bytes=memory)
+    prompts = [rows for rows in options.rows or PROMPTS if rows > LARGEST_BATCH]
+    for name in options.models or list(MODELS)[:1]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.gguf") if name in MODELS else Path(name)
+            if name in MODELS:
+                write_model(path, MODELS[name], DEVICE)
+            yield from _measure(Path(name).name, path, batches, prompts, options.llama_cpp)
 
 
-def gets_six_bits(layer: int, layers: int) -> bool:
-    """Where Q4_K_M puts Q6_K in V and the down projection: the first and last eighth, and every third layer between."""
-    eighth = layers // 8
-    return layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
+def _measure(name: str, path: Path, batches: Sequence[int], prompts: Sequence[int], peer: Path | None) -> list[Row]:
+    model = nn.from_gguf(path, device=DEVICE, dtype=torch.bfloat16)
+    memory = {OURS: sum(parameter.nbytes for parameter in model.parameters())}
+    _check(model)
+    times = {
+        f"step, batch {batch}": {OURS: _call_us(model, batch, PROMPT, NEW_TOKENS) / NEW_TOKENS} for batch in batches
+    }
+    if 1 in batches:
+        for case, options in (("sampling", SAMPLING), ("streaming", {"streamer": _Discarding()})):
+            times[f"step, batch 1, {case}"] = {OURS: _call_us(model, 1, PROMPT, NEW_TOKENS, **options) / NEW_TOKENS}
+    times |= {f"prompt of {length}": {OURS: _call_us(model, 1, length, 1)} for length in prompts}
+    del model
+    torch.cuda.empty_cache()
+    if peer is not None and batches:
+        for batch, us in peer_llama_cpp.step_us(peer, path, batches, PROMPT, NEW_TOKENS).items():
+            times[f"step, batch {batch}"][peer_llama_cpp.NAME] = us
+    if peer is not None and prompts:
+        for length, us in peer_llama_cpp.prefill_us(peer, path, prompts).items():
+            times[f"prompt of {length}"][peer_llama_cpp.NAME] = us
+    return [Row("decode", case, name, each, weight_bytes=memory) for case, each in times.items()]
 
 
-def _build(name: str, batches: Sequence[int]) -> Model:
-    width, hidden, kv_width = SIZES.width, SIZES.hidden, SIZES.kv_heads * SIZES.head_dim
-    q_width, checked = SIZES.heads * SIZES.head_dim, set()
-
-    def matrix(format: str, n: int, k: int) -> Matmul:
-        w = random_weights("nf4" if name == BITSANDBYTES else format, (n, k), DEVICE)
-        if name == DENSE:
-            return functools.partial(functional.linear, weight=tk.dequantize(w, torch.bfloat16))
-        matmul: Matmul = nn.Linear(w)
-        if name == BITSANDBYTES:
-            matmul = functools.partial(peer_bitsandbytes.linear, converted=peer_bitsandbytes.convert(w))
-        if (w.format, n, k) not in checked:
-            checked.add((w.format, n, k))
-            for batch in batches:
-                x = torch.randn(batch, k, dtype=torch.bfloat16, device=DEVICE)
-                tolerance = TOLERANCE if name == OURS else PEER_TOLERANCE
-                require_close(f"{name} ({w.format}, {n}×{k})", matmul(x), x.float() @ tk.dequantize(w).T, tolerance)
-        return matmul
-
-    def norm() -> Tensor:
-        return torch.ones(width, dtype=torch.bfloat16, device=DEVICE)
-
-    def layer(format: str) -> Layer:
-        if name == OURS and format != "q4_k":
-            qkv = [matrix("q4_k", q_width + kv_width, width), matrix(format, kv_width, width)]
-        else:
-            qkv = [matrix("q4_k", q_width + 2 * kv_width, width)]
-        output, gate_up = matrix("q4_k", width, q_width), matrix("q4_k", 2 * hidden, width)
-        return Layer(norm(), qkv, output, norm(), gate_up, matrix(format, width, hidden))
-
-    table = random_weights("q4_k", (SIZES.vocabulary, width), DEVICE)
-    embed: Callable[[Tensor], Tensor] = nn.Embedding(table, dtype=torch.bfloat16)
-    if name != OURS:
-        embed = functools.partial(functional.embedding, weight=tk.dequantize(table, torch.bfloat16))
-    layers = [layer("q6_k" if gets_six_bits(index, SIZES.layers) else "q4_k") for index in range(SIZES.layers)]
-    return Model(embed, layers, norm(), matrix("q6_k", SIZES.vocabulary, width))
+def _prompt(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
+    ids = torch.randint(model.config.vocab_size, (batch, length), device=DEVICE)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 @torch.no_grad()
-def _time(name: str, model: Model, batch: int) -> float:
-    shape = (SIZES.layers, 2, batch, CONTEXT + _STEPS, SIZES.kv_heads, SIZES.head_dim)
-    torch.compiler.reset()  # each batch size compiles anew, and torch gives up after a few
-    fuse = functools.partial(torch.compile, fullgraph=True, dynamic=False)
-    decoder = Decoder(tk, SIZES, torch.randn(shape, dtype=torch.bfloat16, device=DEVICE), fuse)
-    decoder.position.fill_(CONTEXT)
-    tokens = torch.randint(SIZES.vocabulary, (batch,), device=DEVICE)
-    if not decoder.step(model, tokens).isfinite().all():
-        raise WrongResult(f"{name} gave logits that are not finite.")
-    return device_us(functools.partial(decoder.step, model), [tokens], calls=1)
+def _check(model: Any) -> None:
+    """The last of a few steps against one forward pass over the same tokens, which is not fused."""
+    details = {"return_dict_in_generate": True, "output_logits": True}
+    result = model.generate(**_prompt(model, 1, PROMPT), max_new_tokens=4, eos_token_id=None, **details)
+    expected = model(result.sequences[:, :-1], logits_to_keep=1).logits[:, -1].float()
+    if not (error := (result.logits[-1] - expected).norm() / expected.norm()) <= TOLERANCE:
+        raise WrongResult(f"generate's logits are off by {error:.2g} of their norm.")
+
+
+def _call_us(model: Any, batch: int, length: int, new_tokens: int, **options: Any) -> float:
+    """The fastest of a few calls, after one that compiles."""
+    inputs, times = _prompt(model, batch, length), []
+    for _ in range(1 + ROUNDS):
+        start = time.perf_counter()
+        ids = model.generate(**inputs, max_new_tokens=new_tokens, eos_token_id=None, **options).cpu()
+        times.append(time.perf_counter() - start)
+        assert ids.shape == (batch, length + new_tokens)
+    return min(times[1:]) * 1e6
+
+
+class _Discarding:
+    """A streamer that takes each token on the host, as one that prints must."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        tokens.tolist()
+
+    def end(self) -> None:
+        pass

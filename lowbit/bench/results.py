@@ -22,6 +22,7 @@ class Options:
         ggml: A folder that holds ggml's CUDA library.
         groups: Those of the attention suite.
         peers: Of the peers that take long to set up, only these run.
+        models, llama_cpp: For `decode`: GGUF files or names of made-up models, and the folder of llama.cpp's programs.
         op, backend: For `any_op`: the op, and the module of a user's kernel for it.
     """
 
@@ -31,6 +32,8 @@ class Options:
     ggml: Path | None = None
     groups: Sequence[str] = ()
     peers: Collection[str] = ()
+    models: Sequence[str] = ()
+    llama_cpp: Path | None = None
     op: str = ""
     backend: Any = None
 

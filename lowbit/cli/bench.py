@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,7 @@ from lowbit.formats import FORMATS
 
 MAX_ROWS, MAX_WEIGHTS = 65536, 2**31
 PLOTTED_TARGETS = ("q5_k", "nf4")  # the other formats have two points each
+_MODEL_HELP = "For decode: a GGUF file, or random weights in the shapes of llama-3-8b, gemma-3-4b and others."
 
 
 def bench(
@@ -42,6 +44,8 @@ def bench(
     plugin: Plugins = None,
     targets: Annotated[bool, typer.Option("--targets", help="Time the cases of the targets, and judge them.")] = False,
     ggml: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds libggml-cuda.so.")] = None,
+    model: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_MODEL_HELP)] = None,
+    llama_cpp: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds llama-bench.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also plot linear's speed by rows.")] = None,
 ) -> None:
@@ -52,6 +56,8 @@ def bench(
     plugins = load_plugins(plugin)
     suites, formats = choices("--suite", suite, SUITES), choices("--format", format, FORMATS)
     options = Options(formats, [*map(_rows, items(rows))], [_shape(text, formats) for text in items(shape)], ggml)
+    if model or llama_cpp:
+        options, suites = _for_decode(options, model or [], llama_cpp), suites or ["decode"]
     if targets and (suite or format or rows or shape):
         refuse("--targets has its own cases, so it takes no --suite, --format, --rows or --shape.")
     if (op or backend) and (suite or targets or ggml or plot):
@@ -148,6 +154,19 @@ def _run(jobs: Sequence[Job], save: Callable[[Sequence[Row]], None]) -> tuple[li
         for op in dict.fromkeys(row.op for row in results[first:]):
             console.print(table([row for row in results[first:] if row.op == op]))
     return results, all_ran
+
+
+def _for_decode(options: Options, models: list[str], llama_cpp: Path | None) -> Options:
+    from lowbit.bench.made_up_models import MODELS
+    from lowbit.bench.peer_llama_cpp import PROGRAMS
+
+    for model in models:
+        if model not in MODELS and not Path(model).is_file():
+            refuse(f"--model is {model!r}, but must be a GGUF file or one of {', '.join(MODELS)}.")
+    for program in PROGRAMS:
+        if llama_cpp is not None and not (llama_cpp / program).is_file():
+            refuse(f"--llama-cpp is {llama_cpp}, which does not hold {program}.")
+    return replace(options, models=models, llama_cpp=llama_cpp)
 
 
 def _rows(text: str) -> int:
