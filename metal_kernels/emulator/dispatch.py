@@ -1,14 +1,18 @@
 """Hands one dispatch to the C runtime."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from lowbit.metal_kernels.emulator.limits import MAX_BUFFERS, MAX_THREADS
+from lowbit.metal_kernels.emulator.program import Program
 from lowbit.metal_kernels.emulator.translate import ENTRY_PREFIX
 
 # Races and the gaps in a view are tracked byte by byte, which takes up to 17 times a buffer's size.
@@ -18,6 +22,41 @@ _STACK_BYTES = 256 << 10  # as in runtime.h
 
 class ShaderFault(RuntimeError):
     """A kernel did something that a GPU would let pass in silence."""
+
+
+class Counts(ctypes.Structure):
+    """What one dispatch did. Bytes are summed over all threads, barriers over all threadgroups."""
+
+    _fields_ = (
+        ("loaded", ctypes.c_uint64 * MAX_BUFFERS),  # bytes, by buffer
+        ("stored", ctypes.c_uint64 * MAX_BUFFERS),
+        ("threadgroup_loaded", ctypes.c_uint64),
+        ("threadgroup_stored", ctypes.c_uint64),
+        ("threadgroup_memory", ctypes.c_uint64),  # the bytes that one threadgroup holds
+        ("threadgroups", ctypes.c_uint64),
+        ("barriers", ctypes.c_uint64),
+        ("matrix_products", ctypes.c_uint64),
+    )
+
+
+class Launch(NamedTuple):
+    program: Program
+    kernel: str
+    counts: Counts
+
+
+_launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[list[Launch]]:
+    """Gives a list that gains a `Launch` for each dispatch in the block."""
+    launches: list[Launch] = []
+    token = _launches.set(launches)
+    try:
+        yield launches
+    finally:
+        _launches.reset(token)
 
 
 class _Buffer(ctypes.Structure):
@@ -37,6 +76,9 @@ class _Dispatch(ctypes.Structure):
         ("time_limit", ctypes.c_double),
         ("grid", ctypes.c_uint32 * 3),
         ("group_size", ctypes.c_uint32 * 3),
+        ("threadgroup_lengths", ctypes.c_uint32 * MAX_BUFFERS),
+        ("strict", ctypes.c_bool),
+        ("counts", ctypes.POINTER(Counts)),
         ("buffer_count", ctypes.c_uint32),
         ("buffers", _Buffer * MAX_BUFFERS),
     )
@@ -44,28 +86,33 @@ class _Dispatch(ctypes.Structure):
 
 def dispatch(
     library: ctypes.PyDLL,
+    program: Program,
     name: str,
     tensors: Sequence[torch.Tensor],
     writable: Mapping[int, bool],
     grid: Sequence[int],
     group_size: Sequence[int],
-    time_limit: float,
+    threadgroup_memory: Sequence[int],
 ) -> None:
-    buffers = tuple(_describe(tensor, writable.get(index, False)) for index, tensor in enumerate(tensors))
+    buffers = tuple(
+        _describe(tensor, writable.get(index, False), program.strict) for index, tensor in enumerate(tensors)
+    )
     kernel = ctypes.cast(getattr(library, ENTRY_PREFIX + name), ctypes.c_void_p)
     sizes = ((*size, 1, 1)[:3] for size in (grid, group_size))
-    stacks = _stacks()
-    request = _Dispatch(kernel, ctypes.addressof(stacks), time_limit, *sizes, len(buffers), buffers)
+    request = _Dispatch(kernel, ctypes.addressof(_stacks()), program.time_limit, *sizes, tuple(threadgroup_memory))
+    request.strict, request.buffer_count, request.buffers = program.strict, len(buffers), buffers
+    if (launches := _launches.get()) is not None:
+        launches.append(Launch(program, name, Counts()))
+        request.counts = ctypes.pointer(launches[-1].counts)
     library.mtl_dispatch.restype = ctypes.c_char_p
     if fault := library.mtl_dispatch(ctypes.byref(request)):
         raise ShaderFault(f"{name}: {fault.decode()}")
 
 
-def _describe(tensor: torch.Tensor, writable: bool) -> _Buffer:
+def _describe(tensor: torch.Tensor, writable: bool, strict: bool) -> _Buffer:
+    watched = writable and strict
     if tensor.is_contiguous() or not tensor.numel():
-        return _Buffer(
-            tensor.data_ptr(), tensor.nbytes, None, writable, writable and tensor.nbytes <= MAX_TRACKED_BYTES
-        )
+        return _Buffer(tensor.data_ptr(), tensor.nbytes, None, writable, watched and tensor.nbytes <= MAX_TRACKED_BYTES)
     width = tensor.element_size()
     strides = [stride * width for stride in tensor.stride()]
     size = width + sum((length - 1) * stride for length, stride in zip(tensor.shape, strides))
@@ -73,7 +120,7 @@ def _describe(tensor: torch.Tensor, writable: bool) -> _Buffer:
         return _Buffer(tensor.data_ptr(), size, None, writable, False)
     present = np.zeros(size, np.uint8)
     np.lib.stride_tricks.as_strided(present, (*tensor.shape, width), (*strides, 1))[...] = 1
-    return _Buffer(tensor.data_ptr(), size, None if present.all() else present.tobytes(), writable, writable)
+    return _Buffer(tensor.data_ptr(), size, None if present.all() else present.tobytes(), writable, watched)
 
 
 @functools.cache

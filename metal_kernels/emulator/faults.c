@@ -68,8 +68,10 @@ __attribute__((visibility("default"))) const char* mtl_dispatch(const Dispatch* 
   setitimer(ITIMER_VIRTUAL, &(struct itimerval){tick, tick}, &timer_before);
 
   if (!sigsetjmp(failure, true)) {
+    counts = (Counts){0};
     memory_begin_dispatch();
     run_grid();
+    if (request->counts) *request->counts = counts;
   }
 
   setitimer(ITIMER_VIRTUAL, &timer_before, NULL);

@@ -2,16 +2,17 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
 
-from lowbit.metal_kernels.emulator import limits, toolchain
+from lowbit.metal_kernels.emulator import limits
 from lowbit.metal_kernels.emulator.dispatch import ShaderFault, dispatch
-from lowbit.metal_kernels.emulator.rules import enforce_rules
+from lowbit.metal_kernels.emulator.program import Program
 from lowbit.metal_kernels.emulator.signature import Signature
-from lowbit.metal_kernels.emulator.translate import translate
 
 Argument: TypeAlias = torch.Tensor | int | float | Sequence[int] | Sequence[float]
 Size: TypeAlias = int | Sequence[int]
@@ -32,8 +33,8 @@ class Kernel:
     max_threads_per_threadgroup = limits.MAX_THREADS
     thread_execution_width = limits.SIMD_WIDTH
 
-    def __init__(self, binary: ctypes.PyDLL, name: str, signature: Signature, time_limit: float) -> None:
-        self._binary, self._name, self._signature, self._time_limit = binary, name, signature, time_limit
+    def __init__(self, binary: ctypes.PyDLL, name: str, signature: Signature, program: Program) -> None:
+        self._binary, self._name, self._signature, self._program = binary, name, signature, program
 
     def __call__(
         self,
@@ -41,6 +42,7 @@ class Kernel:
         threads: Size | None = None,
         group_size: Size | None = None,
         arg_casts: str | dict[int, str] | None = None,
+        threadgroup_memory: Sequence[int] = (),
     ) -> None:
         """Runs the kernel, with argument `i` in `buffer(i)`.
 
@@ -49,17 +51,27 @@ class Kernel:
             threads: The grid in threads, not groups. By default, the first tensor's element count.
             group_size: As many sizes as `threads` has. By default, as many threads as fit along x.
             arg_casts: Another type for the arguments that are not tensors: for all of them, or by index.
+            threadgroup_memory: The bytes of each `[[threadgroup(i)]]` argument. torch has no such option.
         """
         if len(arguments) > limits.MAX_BUFFERS:
             raise ShaderFault(f"{self._name}: limit: {len(arguments)} buffers, of {limits.MAX_BUFFERS} at most")
         if missing := [index for index in self._signature.buffers if index >= len(arguments)]:
             raise TypeError(f"{self._name}: there is no argument for buffer({missing[0]}).")
+        if missing := [index for index in self._signature.threadgroup_arguments if index >= len(threadgroup_memory)]:
+            raise TypeError(
+                f"{self._name}: threadgroup_memory has no length for threadgroup({missing[0]}). "
+                "torch cannot set one, so a shader for torch must declare its arrays in the kernel."
+            )
+        if len(threadgroup_memory) > limits.MAX_BUFFERS or not all(0 <= size < 2**31 for size in threadgroup_memory):
+            raise ValueError(f"{self._name}: threadgroup_memory is {threadgroup_memory}, but must list sizes in bytes.")
         casts = arg_casts if isinstance(arg_casts, dict) else dict.fromkeys(range(len(arguments)), arg_casts)
         tensors = [self._bind(index, argument, casts.get(index)) for index, argument in enumerate(arguments)]
         if threads is None:
             threads = next((argument.numel() for argument in arguments if isinstance(argument, torch.Tensor)), ())
         grid, group = self._sizes(threads, group_size)
-        dispatch(self._binary, self._name, tensors, self._signature.buffers, grid, group, self._time_limit)
+        dispatch(
+            self._binary, self._program, self._name, tensors, self._signature.buffers, grid, group, threadgroup_memory
+        )
 
     def _bind(self, index: int, argument: Argument, cast: str | None) -> torch.Tensor:
         """The memory that torch would bind."""
@@ -114,24 +126,34 @@ class Library:
         raise AttributeError(f"The library has no kernel {name!r}. It has: {', '.join(dir(self)) or 'none'}.")
 
 
-def compile_shader(source: str, *, time_limit: float = 60.0) -> Library:
+def compile_shader(
+    source: str,
+    *,
+    language: str = "3.1",
+    include: Sequence[str | os.PathLike[str]] = (),
+    constants: Mapping[str, float] | None = None,
+    kernels: Collection[str] | None = None,
+    strict: bool = True,
+    time_limit: float = 60.0,
+) -> Library:
     """Compiles Metal source, or takes it from the cache. Raises SyntaxError, as torch does, when it is not valid.
 
-    A threadgroup that runs for longer than `time_limit` seconds of CPU time is taken to be stuck, and stopped.
+    With the defaults, a shader is held to what torch accepts on macOS 14.
+
+    Args:
+        source: The shader's text. To compile a file, `#include` it.
+        language: The version of Metal: "3.1", "3.2" or "4.0".
+        include: The folders in which `#include` looks.
+        constants: The values of function constants, by name.
+        kernels: The host names of the kernels to compile. By default, all.
+        strict: If false, races, uninitialised threadgroup memory, misalignment, an index past the end of an array
+            member and a return before a barrier are not faults, and a SIMD group uses threadgroup memory in lockstep.
+        time_limit: A threadgroup that runs for more seconds of CPU time is taken to be stuck, and stopped.
     """
-    if not isinstance(source, str):
-        raise TypeError(f"compile_shader: source is a {type(source).__name__}, but must be the shader's text.")
-    if not 0 < time_limit < 1e9:
-        raise ValueError(f"compile_shader: time_limit is {time_limit}, but must be a positive number of seconds.")
-    if not source.isascii():
-        raise SyntaxError("The source must be ASCII, comments included: torch hands it to Metal as such.")
-    text = toolchain.preprocess(source)
-    enforce_rules(text)
-    translation, signatures = translate(text)
-    try:
-        binary = ctypes.PyDLL(str(toolchain.build(translation)))  # keeps the GIL, as the runtime's state is global
-    except OSError as error:
-        if "undefined symbol" not in str(error):
-            raise
-        raise SyntaxError(f"A function is declared but never defined: {str(error).rpartition(' ')[2]}") from None
-    return Library({name: Kernel(binary, name, signature, time_limit) for name, signature in signatures.items()})
+    for name, value in (("include", include), ("kernels", kernels)):
+        if isinstance(value, str | os.PathLike):
+            raise TypeError(f"compile_shader: {name} is {value!r}, but must be a list.")
+    folders = [Path(folder).absolute() for folder in include]
+    program = Program(source, language, folders, dict(constants or {}), strict, time_limit)
+    binary, signatures = program.load(kernels)
+    return Library({name: Kernel(binary, name, signature, program) for name, signature in signatures.items()})

@@ -81,6 +81,8 @@ static void check_threadgroup(uintptr_t at, size_t size, bool write, bool atomic
   size_t i = 0;
   while (i < variable_count && !holds(variables[i].range, at, size)) ++i;
   if (i == variable_count) fail("out of bounds: %s beside a threadgroup variable", verb(write));
+  *(write ? &counts.threadgroup_stored : &counts.threadgroup_loaded) += size;
+  if (!dispatch->strict) return keep_in_step();
   History* bytes = arena_history + (at - (uintptr_t)arena);
   if (atomic) {
     if (bytes->write.time < logical_clock.group_began) bytes->write.time = logical_clock.group_began;
@@ -134,13 +136,15 @@ static __attribute__((noinline)) void check_fully(uintptr_t at, size_t size, boo
   if (holds((Range){(uintptr_t)arena, ARENA_BYTES}, at, size)) return check_threadgroup(at, size, write, atomic);
   const int index = find_buffer(at, size, write);
   if (index < 0) {
+    if (at == UNSET_CONSTANT) fail("unset function constant: the kernel reads one that `constants` does not name");
     if (size && (write || !is_constant(at, size))) fail_out_of_bounds(at, size, write);
     return;
   }
   const Buffer* buffer = &dispatch->buffers[index];
+  (write ? counts.stored : counts.loaded)[index] += size;
   if (buffer->watched) {
     if (!atomic) record(buffer_history[index] + (at - buffer->start), size, write, DEVICE);
-  } else if (!buffer->present && (write || !buffer->writable)) {
+  } else if (!dispatch->counts && !buffer->present && (write || !buffer->writable)) {
     *hint = (Range){buffer->start, buffer->size};
   }
 }
@@ -183,7 +187,7 @@ void* mtl_threadgroup_variable(const void* key, size_t size) {
     if (variables[i].key == key) return (void*)variables[i].range.start;
   }
   const size_t offset = threadgroup_bytes + (variable_count + 1) * GAP;
-  threadgroup_bytes += (size + 15) / 16 * 16;
+  counts.threadgroup_memory = threadgroup_bytes += (size + 15) / 16 * 16;
   if (threadgroup_bytes > MAX_THREADGROUP_BYTES) {
     fail("limit: %zu bytes of threadgroup memory, of %d at most", threadgroup_bytes, MAX_THREADGROUP_BYTES);
   }
@@ -191,6 +195,10 @@ void* mtl_threadgroup_variable(const void* key, size_t size) {
   variables[variable_count].key = key;
   variables[variable_count++].range = (Range){(uintptr_t)arena + offset, size};
   return memset(arena + offset, 0xff, size);  // NaN until written
+}
+
+void* mtl_threadgroup_argument(int index) {
+  return mtl_threadgroup_variable(&dispatch->threadgroup_lengths[index], dispatch->threadgroup_lengths[index]);
 }
 
 void mtl_check_atomic(uintptr_t at, size_t size, bool write) { check_fully(at, size, write, true, &(Range){0}); }

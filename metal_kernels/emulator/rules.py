@@ -4,12 +4,17 @@ import re
 
 from lowbit.metal_kernels.emulator.syntax import KERNEL_WORD, THREADGROUP_VARIABLES, error_at, statements
 
+LANGUAGES = ("3.1", "3.2", "4.0")
+
+# Each feature's pattern, and the versions that lack it. Derived classes are in no version's specification, but MLX's
+# headers have them.
 _ABSENT = {
-    "goto": r"\bgoto\b",
-    "virtual functions": r"\bvirtual\b",
-    "long long": r"\blong\s+long\b",
-    "derived classes": r"(?<!enum )\b(?:struct|class)\s+\w+\s*(?:<[^;{}]*>\s*)?:(?!:)",
-    "lambdas": r"(?:[=(,]|\breturn)\s*\[[\w\s&=,]*\]\s*[({]",
+    "goto": (r"\bgoto\b", LANGUAGES),
+    "virtual functions": (r"\bvirtual\b", LANGUAGES),
+    "variables named vertex or fragment": (r"\b(?:vertex|fragment)\s*[,;=)\[]", LANGUAGES),
+    "long long": (r"\blong\s+long\b", LANGUAGES),
+    "derived classes": (r"(?<!enum )\b(?:struct|class)\s+\w+\s*(?:<[^;{}]*>\s*)?:(?!:)", ("3.1", "3.2")),
+    "lambdas": (r"(?:[=(,]|\breturn)\s*\[[\w\s&=,]*\]\s*[({]", ("3.1",)),
 }
 _BUILT_IN_TYPES = (r"(?:packed_)?(?:void|bool|u?char|u?short|u?int|u?long|half|b?float)[234]?", r"u?int\d+_t")
 _VARIABLE = re.compile(
@@ -17,12 +22,12 @@ _VARIABLE = re.compile(
 )
 
 
-def enforce_rules(source: str) -> None:
+def enforce_rules(source: str, language: str) -> None:
     """Raises SyntaxError for the first rule that preprocessed `source` breaks."""
     code = re.sub(r'"(?:\\.|[^"\\\n])*"', lambda string: " " * len(string[0]), source)
-    for feature, pattern in _ABSENT.items():
-        if found := re.search(pattern, code):
-            raise error_at(source, found.start(), f"Metal 3.1 has no {feature}")
+    for feature, (pattern, languages) in _ABSENT.items():
+        if language in languages and (found := re.search(pattern, code)):
+            raise error_at(source, found.start(), f"Metal {language} has no {feature}")
 
     declared = re.findall(r"\b(?:struct|typename|class)\s+(\w+)\s*[{,>=]", code)
     types = "|".join([*_BUILT_IN_TYPES, *declared])

@@ -8,15 +8,21 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// A function constant that has no value is a reference to this address, as in include/mtl_entry.h.
+enum { UNSET_CONSTANT = 64 };
+
 enum { LANES = 32, MAX_THREADS = 1024, MAX_BUFFERS = 31, MAX_THREADGROUP_BYTES = 32768, STACK_BYTES = 256 << 10 };
 
 // In the order of BUILTINS in signature.py.
-enum { IN_GRID, IN_GROUP, GROUP, GRID_SIZE, GROUP_SIZE, FULL_SIZE, GROUPS, INDEX, LANE, SIMD, SIMDS, WIDTH, BUILTINS };
+enum {
+  IN_GRID, IN_GROUP, GROUP, GRID_SIZE, GROUP_SIZE, FULL_SIZE, GROUPS, INDEX, LANE, SIMD, SIMDS, WIDTH, QUAD_LANE, QUAD,
+  BUILTINS
+};
 
 // A barrier's mem_flags has bit 1 << space set for each space that it orders.
 typedef enum { DEVICE, THREADGROUP, SPACES } Space;
 
-// Buffer and Dispatch are mirrored in dispatch.py.
+// Buffer, Counts and Dispatch are mirrored in dispatch.py.
 typedef struct {
   uintptr_t start;
   size_t size;
@@ -26,10 +32,19 @@ typedef struct {
 } Buffer;
 
 typedef struct {
+  uint64_t loaded[MAX_BUFFERS], stored[MAX_BUFFERS];  // bytes, summed over all threads
+  uint64_t threadgroup_loaded, threadgroup_stored, threadgroup_memory;
+  uint64_t threadgroups, barriers, matrix_products;
+} Counts;
+
+typedef struct {
   void (*kernel)(void);
   char* stacks;
   double time_limit;
   uint32_t grid[3], group_size[3];
+  uint32_t threadgroup_lengths[MAX_BUFFERS];  // of the [[threadgroup(i)]] arguments
+  bool strict;
+  Counts* counts;  // where to report them, or NULL
   uint32_t buffer_count;
   Buffer buffers[MAX_BUFFERS];
 } Dispatch;
@@ -53,7 +68,9 @@ typedef struct {
 extern const Dispatch* dispatch;
 extern Thread* current;
 extern Clock logical_clock;
+extern Counts counts;
 void run_grid(void);
+void keep_in_step(void);
 
 // memory.c
 void memory_begin_dispatch(void);

@@ -15,6 +15,7 @@ typedef struct {
 const Dispatch* dispatch;
 Thread* current;
 Clock logical_clock;
+Counts counts;
 
 static Thread threads[MAX_THREADS];
 static SimdGroup simd_groups[MAX_THREADS / LANES];
@@ -26,6 +27,9 @@ static void wait_at(int state, int line, int mem_flags) {
   current->mem_flags = mem_flags;
   if (!_setjmp(current->context)) _longjmp(scheduler, 1);
 }
+
+// Gives the other lanes a turn. Before each access to threadgroup memory, that makes a SIMD group run in lockstep.
+void keep_in_step(void) { wait_at(READY, 0, 0); }
 
 static void fiber(void) {
   for (;;) {
@@ -69,10 +73,17 @@ static void run_simd_group(int index, int lane_count) {
   for (;;) {
     const Thread* waiting = NULL;
     uint32_t active = 0;
+    for (bool running = true; running;) {
+      running = false;
+      for (int i = 0; i < lane_count; ++i) {
+        if (lanes[i].state == READY) resume(&lanes[i]);
+        running |= lanes[i].state == READY;
+      }
+    }
     for (int i = 0; i < lane_count; ++i) {
-      if (lanes[i].state == READY) resume(&lanes[i]);
       if (lanes[i].state != AT_SIMD_OPERATION) continue;
       if (waiting && waiting->line != lanes[i].line) {
+        current = &lanes[i];
         fail("divergent SIMD operations: lanes wait at lines %d and %d", waiting->line, lanes[i].line);
       }
       lanes[i].state = READY;
@@ -93,16 +104,23 @@ static void run_simd_group(int index, int lane_count) {
 
 static void run_group(int count) {
   logical_clock.group_began = ++logical_clock.now;
-  do {
-    for (int i = 0; i < count; ++i) threads[i].state = READY;
+  ++counts.threadgroups;
+  for (int i = 0; i < count; ++i) threads[i].state = READY;
+  for (;;) {
     for (int i = 0; i < count; i += LANES) run_simd_group(i / LANES, count - i < LANES ? count - i : LANES);
-    for (int i = 1; i < count; ++i) {
-      if (threads[i].state == threads[0].state && threads[i].line == threads[0].line) continue;
-      current = &threads[i];
-      fail("divergent barrier: not every thread reaches line %d", current->line ? current->line : threads[0].line);
+    const Thread* waiting = threads;
+    while (waiting < threads + count && waiting->state == DONE) ++waiting;
+    if (waiting == threads + count) break;
+    for (current = threads; current < threads + count; ++current) {
+      if (current->state == DONE && !dispatch->strict) continue;
+      if (current->state == DONE || current->line != waiting->line) {
+        fail("divergent barrier: not every thread reaches line %d", waiting->line);
+      }
+      current->state = READY;
     }
-    pass_barrier(logical_clock.group_barrier, threads[0].mem_flags);
-  } while (threads[0].state != DONE);
+    ++counts.barriers;
+    pass_barrier(logical_clock.group_barrier, waiting->mem_flags);
+  }
   memory_end_group();
 }
 
@@ -123,6 +141,8 @@ static int place_threads(uint32_t builtin[BUILTINS][3]) {
         mine[INDEX][0] = index;
         mine[LANE][0] = index % LANES;
         mine[SIMD][0] = index / LANES;
+        mine[QUAD_LANE][0] = index % 4;
+        mine[QUAD][0] = index / 4;
       }
     }
   }
@@ -167,5 +187,6 @@ struct mtl_exchange* mtl_offer(int line, const void* value, bool needs_every_lan
   if (needs_every_lane && ~exchange->active) {
     fail("divergent SIMD operations: the simdgroup_matrix operation at line %d lacks some of its 32 lanes", line);
   }
+  counts.matrix_products += needs_every_lane && !mtl_lane();
   return exchange;
 }

@@ -25,15 +25,14 @@ class Statement(NamedTuple):
 
 def statements(source: str) -> Iterator[Statement]:
     # Blanking keeps every offset valid in the source.
-    code = re.sub(r"(?m)^\s*#.*", lambda directive: re.sub(r".", " ", directive[0]), source)
-    heads: list[str] = []
-    for match in re.finditer(r'\s*((?:[^;{}"]|"(?:\\.|[^"\\])*")*+)([;{}])', code):
-        enclosing = tuple(head for head in heads if not re.search(r"\bnamespace\b", head))
-        yield Statement(match[1], match[2], match.start(1), match.end(1), enclosing)
+    code = re.sub(r"(?m)^[ \t]*#.*", lambda directive: " " * len(directive[0]), source)
+    scopes: list[tuple[str, ...]] = [()]
+    for match in re.finditer(r'\s*((?:[^;{}"]++|"(?:\\.|[^"\\])*")*+)([;{}])', code):
+        yield Statement(match[1], match[2], match.start(1), match.end(1), scopes[-1])
         if match[2] == "{":
-            heads.append(match[1])
-        elif match[2] == "}":
-            del heads[-1:]
+            scopes.append(scopes[-1] if re.search(r"\bnamespace\b", match[1]) else (*scopes[-1], match[1]))
+        elif match[2] == "}" and len(scopes) > 1:
+            scopes.pop()
 
 
 def split_at_commas(text: str) -> list[str]:

@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -25,25 +25,40 @@ _DIALECT = (
     *("-cl-std=clc++2021", "-cl-no-stdinc", "-fdeclspec", "-fsigned-char"),
     *("-Xclang", "-cl-ext=+all,-cl_khr_fp64,-__opencl_c_fp64"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast-honor-pragmas"),
-    *("-Wno-duplicate-decl-specifier", "-Werror=return-type", "-Werror=pre-c++17-compat", "-fno-caret-diagnostics"),
+    *("-Wno-duplicate-decl-specifier", "-Werror=return-type", "-fno-caret-diagnostics"),
 )
 # A call before every load and store, to the hooks in memory.c.
 _INSTRUMENTATION = (
-    *("-Xclang", "-fsanitize=kernel-address,alignment,array-bounds,integer-divide-by-zero"),
+    *("-Xclang", "-fsanitize=kernel-address,integer-divide-by-zero"),
     *("-Xclang", "-fsanitize-recover=kernel-address"),
     *("-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-kernel-mem-intrinsic-prefix"),
     *("-mllvm", "-asan-opt-same-temp=0", "-mllvm", "-asan-stack=0", "-mllvm", "-asan-globals=0"),
 )
+_STRICT = ("-Xclang", "-fsanitize=alignment,array-bounds")
 _PROCESSOR = ("-mfma", "-mf16c") if platform.machine() == "x86_64" else ()
 _OPTIMISATION = ("-O2", "-fno-vectorize", "-fno-slp-vectorize")  # vectorising costs more time than it saves
 _SHADER_FLAGS = (*_OPTIMISATION, *_CODE, *_DIALECT, *_INSTRUMENTATION, *_PROCESSOR)
+# Every call is inlined, and exactly the loops of a constant length are unrolled.
+_NVPTX_FLAGS = (
+    *("-target", "nvptx64-nvidia-cuda", "-march=sm_90", "-Xclang", "-target-feature", "-Xclang", "+ptx80"),
+    *("-O3", "-w", "-mllvm", "-inline-threshold=100000", *_DIALECT),
+    *("-mllvm", "-unroll-threshold=100000", "-mllvm", "-unroll-runtime=false"),
+)
 # The cache is keyed on the headers' contents, so their paths and dates must not matter.
-_PRECOMPILE = ("-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp", "-Xclang", "-fmodules-embed-all-files")
+_PRECOMPILE = (
+    "-Xclang",
+    "-emit-pch",
+    "-Xclang",
+    "-fno-pch-timestamp",
+    "-Xclang",
+    "-fmodules-embed-all-files",
+    "-fpch-instantiate-templates",
+)
 # `zig cc` spends seconds on building its own libraries the first time that it links. On Linux the linker alone will
 # do, and the loader finds libc and libm in the Python process.
 _LINK = ("ld.lld", "-shared") if sys.platform == "linux" else ("cc", "-shared")
 
-# clang's names for the address spaces, as include/metal_stdlib assigns them.
+# clang's names for the address spaces, as include/mtl_host.h assigns them.
 _SPACE_NAMES = {
     "__local": "device",
     "__global_host": "threadgroup",
@@ -54,41 +69,61 @@ _SPACE_NAMES = {
 }
 
 
-def preprocess(source: str) -> str:
-    """Expands macros and torch's headers. Apple's headers are empty here: ours come in after translation."""
+def preprocess(source: str, language: str, include: Sequence[Path]) -> str:
+    """Expands macros and includes. Apple's headers are empty here: ours come in after translation."""
     stubs = [_cached(f"stubs/{header.name}", Path.touch) for header in _HEADERS.glob("metal_*")]
+    folders = (stubs[0].parent, *include, Path(torch.__file__).with_name("include"))
     text = _zig(
-        *("clang", "-E", "-x", "c++", "-undef", "-nostdinc", "-D__METAL__", "-D__METAL_VERSION__=310"),
-        *("-I", stubs[0].parent, "-I", Path(torch.__file__).with_name("include"), "-"),
+        *("clang", "-E", "-x", "c++", "-undef", "-nostdinc", "-D__METAL__"),
+        "-fms-extensions",  # expands macros in pragmas too
+        *(f"-D__METAL_VERSION__={language.replace('.', '')}0", *(f"-I{folder}" for folder in folders), "-"),
         text=f'#line 1 "shader"\n{source}',
     )
     return re.sub(r'(?m)^(# \d+ ").*/', r"\1", text)  # folder names must not meet the translator's patterns
 
 
-def build(translation: str) -> Path:
+def build(translation: str, language: str, strict: bool) -> Path:
     """The shared library for a translated shader."""
+    flags = (*_SHADER_FLAGS, *_STRICT * strict, *["-Werror=pre-c++17-compat"] * (language < "4.0"))
+    translation = re.sub(
+        r"#pragma (?:clang loop|unroll).*", "", translation
+    )  # doubles the time to compile, for no gain
 
     def compile_and_link(library: Path) -> None:
-        shader, header = library.with_suffix(".o"), _precompiled_header(translation)
-        _zig("clang", *_SHADER_FLAGS, "-include-pch", header, "-x", "clcpp", "-c", "-", "-o", shader, text=translation)
+        shader, header = library.with_suffix(".o"), _precompiled(_prelude(translation), flags)
+        _zig("clang", *flags, "-include-pch", header, "-x", "clcpp", "-c", "-", "-o", shader, text=translation)
         _zig(*_LINK, "-s", shader, *map(_runtime_object, sorted(_HERE.glob("*.c"))), "-o", library)
 
-    return _cached(f"{_digest(translation)}.so", compile_and_link)
+    return _cached(f"{_digest(repr((translation, flags)))}.so", compile_and_link)
 
 
-def _precompiled_header(translation: str) -> Path:
+def build_ptx(translation: str, fast_math: bool) -> Path:
+    """A translated shader as PTX for sm_90. It is for counting instructions, and would compute wrong results."""
+    flags = (*_NVPTX_FLAGS, *["-cl-fast-relaxed-math"] * fast_math)
+
+    def compile_to(path: Path) -> None:
+        header = _precompiled(_prelude(translation), flags)
+        _zig("clang", *flags, "-include-pch", header, "-x", "clcpp", "-S", "-", "-o", path, text=translation)
+
+    return _cached(f"{_digest(repr((translation, flags)))}.ptx", compile_to)
+
+
+def _prelude(translation: str) -> str:
     """<metal_stdlib> with only the swizzles that a shader spells: all 672 would slow each compilation."""
     swizzles = " ".join(
         f"MTL_SWIZZLE({name}, {', '.join(str('xyzwrgba'.index(letter) % 4) for letter in name)})"
         for name in sorted(set(re.findall(r"\.\s*([xyzw]{2,4}|[rgba]{2,4})\b", translation)))
     )
-    flags = (*_SHADER_FLAGS, *_PRECOMPILE)
     # Vector operators are functions here, and a pragma reaches only the functions that are defined after it.
     pragma = "#pragma clang fp contract(off)" if re.search(r"fp\s+contract\s*\(\s*off", translation) else ""
-    text = f"{pragma}\n#define MTL_SWIZZLES {swizzles}\n#include <metal_stdlib>\n"
+    builtins = "#include <mtl_builtins.h>" if "__metal_" in translation else ""
+    return f"{pragma}\n#define MTL_SWIZZLES {swizzles}\n#include <metal_stdlib>\n{builtins}\n"
+
+
+def _precompiled(header: str, flags: Sequence[str]) -> Path:
+    arguments = (*flags, *_PRECOMPILE, "-isystem", _HEADERS, "-x", "clcpp", "-S", "-")
     return _cached(
-        f"{_digest(text)}.pch",
-        lambda path: _zig("clang", *flags, "-isystem", _HEADERS, "-x", "clcpp", "-c", "-", "-o", path, text=text),
+        f"{_digest(repr((header, flags)))}.pch", lambda path: _zig("clang", *arguments, "-o", path, text=header)
     )
 
 
@@ -138,7 +173,9 @@ def _digest(text: str) -> str:
 def _zig(*arguments: str | Path, text: str = "", cache: Path | None = None) -> str:
     zig_cache = str((cache or _cache_folder()) / "zig")
     environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": zig_cache, "ZIG_LOCAL_CACHE_DIR": zig_cache}
-    done = subprocess.run([_ZIG, *arguments], input=text, capture_output=True, text=True, env=environment)
+    done = subprocess.run(
+        [_ZIG, *arguments], input=text, capture_output=True, encoding="utf-8", errors="replace", env=environment
+    )
     if done.returncode and arguments[0] == "clang" and "error:" in done.stderr:
         spaces = re.compile("|".join(map(re.escape, _SPACE_NAMES)))
         raise SyntaxError(spaces.sub(lambda name: _SPACE_NAMES[name[0]], done.stderr))

@@ -32,6 +32,12 @@ EXACT = {
     "popcount(ulong(simd_ballot(x[i] > 0)))": across_lanes((SIMDS > 0).sum(1)),
     "simd_any(i == 40) + 2 * simd_all(i < 40) + 4 * simd_is_first()": across_lanes(torch.tensor([2, 1, 0]))
     + 4 * (LANE == 0),
+    "quad_sum(i) + quad_broadcast(i, 1)": INDEX // 4 * 20 + 7,
+    "simd_shuffle_and_fill_up(i, 100 + i, 1, 4)": torch.where(INDEX % 4 > 0, INDEX - 1, INDEX + 103),
+    "as_type<ushort>(3 * bfloat(x[i])) >> 15": X < 0,
+    "i % 2 ? bfloat(x[i]) : 0": X.bfloat16() * (INDEX % 2),
+    "(i % 2 ? *(device const float2*)x : float2(1, 2)).y": torch.where(INDEX % 2 > 0, X[1], 2),
+    "float2x2(half2x2(x[i]))[1].y + fmax(0, float2(-1)).x": X.half(),
     "bfloat(x[i]) * bfloat(x[i])": X.bfloat16() * X.bfloat16(),
     "bfloat(x[i]) + 1.5bf": X.bfloat16() + 1.5,
     "half(x[i] * 1e-6f)": (X * 1e-6).half(),

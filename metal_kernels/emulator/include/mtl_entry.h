@@ -1,6 +1,6 @@
 // What the code that translate.py generates calls.
 namespace mtl {
-// A parameter's type says whether its slot is a buffer's index or a built-in's.
+// A parameter's type says whether its slot is the index of a buffer, of threadgroup memory or of a built-in.
 template <class T> struct parameter {
   static T read(int builtin) { return T(mtl_builtin(builtin, 0)); }
 };
@@ -10,6 +10,9 @@ template <class T, int N> struct parameter<metal::vec<T, N>> {
 };
 template <class T> struct parameter<T*> {
   static T* read(int buffer) { return (T*)ulong(mtl_buffer(buffer)); }
+};
+template <class T> struct parameter<threadgroup T*> {
+  static threadgroup T* read(int index) { return (threadgroup T*)ulong(mtl_threadgroup_argument(index)); }
 };
 template <class T> struct parameter<T&> {
   static T& read(int buffer) { return *parameter<T*>::read(buffer); }
@@ -21,8 +24,15 @@ template <int... Slot, class... Parameter> void enter(void (*function)(Parameter
 
 template <class T> MTL_INLINE constexpr const T copy(T x) { return x; }
 
+// The 0 in `c ? x : 0`, where x is a T.
+template <class T, class Plain = metal::remove_cv_t<__remove_reference_t(T)>> MTL_INLINE constexpr auto zero_beside() {
+  return metal::conditional_t<__is_same(Plain, bfloat) || __is_pointer(Plain), Plain, int>();
+}
+
 template <class Variable> threadgroup Variable* threadgroup_variable() {
-  static char key;
-  return (threadgroup Variable*)ulong(mtl_threadgroup_variable(&key, sizeof(Variable)));
+  return (threadgroup Variable*)ulong(mtl_threadgroup_storage<Variable>());
 }
 }  // namespace mtl
+
+// Reading it is a fault. The address is UNSET_CONSTANT in runtime.h.
+#define MTL_UNSET_CONSTANT(T) *(constant T*)64ul
