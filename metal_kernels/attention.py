@@ -6,32 +6,38 @@ import torch
 
 from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, threadgroup_each
+from lowbit.metal_kernels.launch import FLOATS, Shader, threadgroup_each
+from lowbit.metal_kernels.merge_attention import Partial, merge_stacked
 from lowbit.metal_kernels.operands import ELEMENT_TYPES, counting, operand
+from lowbit.metal_kernels.replay import replayable, scratch
 from lowbit.metal_kernels.sources import shader_constant
+from lowbit.ops.attention import MAX_HEAD_SIZE
 
 Bound: TypeAlias = torch.Tensor | int
-Partial: TypeAlias = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
-_VECTOR = Shader("attention.metal", "attention_vector", FLOATS, FLOATS)
-_TILED = Shader("attention.metal", "attention_tiled", FLOATS, FLOATS)
+_SIZES = {size: str(size) for size in (64, 128, 256, MAX_HEAD_SIZE)}
+_VECTOR = Shader("attention.metal", "attention_vector", _SIZES, FLOATS)
+_TILED = Shader("attention.metal", "attention_tiled", _SIZES, FLOATS)
 
-_MAX_SPLITS = shader_constant("attention.metal", "MAX_SPLITS")
+_VECTOR_THREADS = shader_constant("attention.metal", "VECTOR_THREADS")
 _SLAB = shader_constant("attention.metal", "SLAB")
 _TILE = shader_constant("tiles.h", "TILE")
 _TILE_THREADS = shader_constant("tiles.h", "TILE_THREADS")
-# Neither has been tuned on a GPU.
+# None of these has been tuned on a GPU.
 _MOST_VECTOR_QUERIES = 8
-_KEYS_PER_SPLIT = 64
+_KEYS_PER_SPLIT, _MOST_SPLITS = 256, 32
+_ENOUGH_THREADGROUPS = 1024
 
 
 @ops.attention.implement("metal")
+@replayable
 def attention(out: torch.Tensor, q: torch.Tensor, *arguments: Any) -> None:
-    max_logit, exp_sum = (q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
+    max_logit, exp_sum = (scratch(q.shape[:3], torch.float32, q.device) for _ in range(2))
     _attend((out, max_logit, exp_sum), q, *arguments)
 
 
 @ops.attention_partial.implement("metal")
+@replayable
 def attention_partial(partial: Partial, *arguments: Any) -> None:
     _attend(partial, *arguments)
 
@@ -47,7 +53,7 @@ def _attend(
     soft_cap: float | None,
 ) -> None:
     (batch, q_len, heads, dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
-    out, max_logit, exp_sum = partial
+    max_logit = partial[1]
     if not max_logit.numel():
         return
 
@@ -56,18 +62,31 @@ def _attend(
             return operand(bound.expand(batch, q_len))
         return counting(min(max(bound, -1), kv_len))
 
-    shape = [q_len, kv_len, heads, heads // kv_heads, dim, v_dim, ELEMENT_TYPES.index(q.dtype)]
+    splits = 1
+    if q_len <= _MOST_VECTOR_QUERIES:
+        shader, wanted = _VECTOR, cdiv(_ENOUGH_THREADGROUPS, max_logit.numel())
+        shares = splits = max(min(kv_len // _KEYS_PER_SPLIT, _MOST_SPLITS, wanted), 1)
+        grid = threadgroup_each(heads * splits, q_len, batch, size=_VECTOR_THREADS)
+    else:
+        shader, shares = _TILED, max(cdiv(v_dim, _SLAB), 1)
+        grid = threadgroup_each(shares * cdiv(q_len * heads // kv_heads, _TILE), kv_heads, batch, size=_TILE_THREADS)
+    written = [scratch((splits, *x.shape), torch.float32, q.device) for x in partial] if splits > 1 else partial
+
+    k, v = _in_vectors(k), _in_vectors(v)
+    shape = [q_len, kv_len, heads, heads // kv_heads, dim, v_dim]
+    shape += [ELEMENT_TYPES.index(q.dtype), ELEMENT_TYPES.index(written[0].dtype)]
     shape += [*q.stride(), *k.stride(), *v.stride(), *describe(0 if first is None else first)]
     shape += counting(kv_len - q_len, column_step=1) if last is None else describe(last)
     numbers = [dim**-0.5 if scale is None else scale, soft_cap or 0.0]
     bounds = (bound if isinstance(bound, torch.Tensor) else None for bound in (first, last))
-    buffers = (q, k, v, *bounds, out, max_logit, exp_sum, shape, numbers)
+    size = next(size for size in _SIZES if size >= max(dim, v_dim))
+    shader[size, k.dtype](q, k, v, *bounds, *written, [*shape, shares], numbers, **grid)
+    if splits > 1:
+        merge_stacked(partial, written)
 
-    if q_len <= _MOST_VECTOR_QUERIES:
-        splits = min(max(kv_len // _KEYS_PER_SPLIT, 1), _MAX_SPLITS)
-        _VECTOR[k.dtype, out.dtype](*buffers, **threadgroup_each(heads, q_len, batch, size=splits * LANES))
-    else:
-        slabs, tiles = max(cdiv(v_dim, _SLAB), 1), cdiv(q_len * heads // kv_heads, _TILE)
-        _TILED[k.dtype, out.dtype](
-            *buffers, slabs, **threadgroup_each(slabs * tiles, kv_heads, batch, size=_TILE_THREADS)
-        )
+
+def _in_vectors(cache: torch.Tensor) -> torch.Tensor:
+    """The shaders load four adjacent channels at a time. A cache in which they cannot is copied."""
+    if cache.stride(3) == 1 and cache.shape[3] % 4 == 0:
+        return cache
+    return torch.nn.functional.pad(cache, (0, -cache.shape[3] % 4)).contiguous()

@@ -1,24 +1,27 @@
 """Packed weights as floats."""
 
+import math
+
 import torch
 
 from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.metal_kernels.launch import FLOATS, Shader, thread_each
-from lowbit.metal_kernels.operands import operand
-from lowbit.metal_kernels.weights import DECODERS, RUN, weight_buffers
+from lowbit.metal_kernels.launch import Shader, thread_each
+from lowbit.metal_kernels.operands import ELEMENT_TYPES, counting, operand
+from lowbit.metal_kernels.replay import replayable
+from lowbit.metal_kernels.sources import shader_constant
+from lowbit.metal_kernels.weights import DECODERS, decoder_of, weight_buffers
 from lowbit.tensor import QuantizedTensor
 
-_DEQUANTIZE = Shader("dequantize.metal", "dequantize", DECODERS, FLOATS)
+_DEQUANTIZE = Shader("dequantize.metal", "dequantize", DECODERS)
+_RUN = shader_constant("formats/decoder.h", "RUN")
 
 
 @ops.dequantize.implement("metal")
+@replayable
 def dequantize(out: torch.Tensor, w: QuantizedTensor, out_dtype: str, rows: torch.Tensor | None) -> None:
-    if rows is None:  # the whole tensor is row 0 of a matrix with one row
-        count, n, k = 1, 1, out.numel()
-    else:
-        rows = rows.reshape(-1)
-        count, (n, k) = len(rows), w.shape
-    _DEQUANTIZE[w.format, out.dtype](
-        *weight_buffers(w), rows, out, [n, k, *operand(rows)], **thread_each(cdiv(k, RUN), count)
-    )
+    n, k = math.prod(w.shape[:-1]), (1, *w.shape)[-1]
+    rows = None if rows is None else rows.reshape(-1)
+    count, indices = (n, counting(column_step=1)) if rows is None else (len(rows), operand(rows))
+    grid = thread_each(cdiv(k, _RUN), count)
+    _DEQUANTIZE[decoder_of(w)](*weight_buffers(w), rows, out, [ELEMENT_TYPES.index(out.dtype), n, *indices], **grid)

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
+import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
-from lowbit.metal_kernels import emulator
+from lowbit.metal_kernels import emulator, replay
 from lowbit.metal_kernels.emulator.limits import MAX_GRID_SIZE
 from lowbit.metal_kernels.sources import host_name, shader_constant, with_instances
 
@@ -33,7 +35,7 @@ class Shader:
         return itertools.product(*(dict.fromkeys(spellings.values()) for spellings in self._parameters))
 
     def __getitem__(self, keys: Any) -> Callable[..., None]:
-        keys = keys if isinstance(keys, tuple) else (keys,)
+        keys = keys if len(self._parameters) > 1 else (keys,)
         arguments = tuple(spellings[key] for spellings, key in zip(self._parameters, keys, strict=True))
         return functools.partial(self._launch, arguments)
 
@@ -55,7 +57,10 @@ class Shader:
                 f"{self.function}: a threadgroup has {math.prod(group_size)} threads, "
                 f"but this GPU has registers for {kernel.max_threads_per_threadgroup}."
             )
-        kernel(*(_bindable(buffer, device) for buffer in buffers), threads=threads, group_size=group_size)
+        tensors = {i: buffer for i, buffer in enumerate(buffers) if isinstance(buffer, torch.Tensor) and buffer.numel()}
+        replay.run(
+            replay.Launch(kernel, [_bindable(buffer, device) for buffer in buffers], tensors, threads, group_size)
+        )
 
 
 def simd_group_each(*counts: int) -> dict[str, tuple[int, ...]]:
@@ -76,15 +81,13 @@ def threadgroup_each(*counts: int, size: int) -> dict[str, tuple[int, ...]]:
 
 @functools.cache
 def _kernel(shader: Shader, arguments: tuple[str, ...], device_type: str) -> Any:
-    return getattr(_library(shader, arguments[:-1], device_type), host_name(shader.function, arguments))
-
-
-@functools.cache
-def _library(shader: Shader, leading: tuple[str, ...], device_type: str) -> Any:
-    """The instantiations that differ only in the last argument, a float type. Three cost little more than one."""
+    if device_type == "mps" and os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0":
+        warnings.warn(
+            "PYTORCH_MPS_FAST_MATH is set, so lowbit's kernels may break their bounds and NaN rules.", stacklevel=1
+        )
     compile_shader = torch.mps.compile_shader if device_type == "mps" else emulator.compile_shader
-    instances = ((shader.function, types) for types in shader.instances() if types[:-1] == leading)
-    return compile_shader(with_instances(shader.file, instances))
+    library = compile_shader(with_instances(shader.file, [(shader.function, arguments)]))
+    return getattr(library, host_name(shader.function, arguments))
 
 
 def _bindable(buffer: Any, device: torch.device) -> Any:

@@ -4,26 +4,30 @@ import torch
 
 from lowbit import ops
 from lowbit.arrays import cdiv
-from lowbit.metal_kernels.launch import FLOATS, Shader, simd_group_each, threadgroup_each
+from lowbit.metal_kernels.launch import FLOATS, LANES, Shader, simd_group_each, threadgroup_each
 from lowbit.metal_kernels.matrices import as_matrix, copy_back
 from lowbit.metal_kernels.operands import counting, operand
+from lowbit.metal_kernels.replay import replayable, scratch
 from lowbit.metal_kernels.sources import shader_constant
-from lowbit.metal_kernels.weights import DECODERS, weight_buffers
+from lowbit.metal_kernels.weights import DECODERS, decoder_of, weight_buffers
 from lowbit.tensor import QuantizedTensor
 
-_GEMV = Shader("linear.metal", "gemv", DECODERS, FLOATS)
+# With more rows to an expert, the tiled kernel runs. llama.cpp changes over at the same count.
+_MOST_GEMV_ROWS = 8
+_MOST_FEATURES = 2**31  # the loops count in 32 bits
+
+_GEMV = Shader("linear.metal", "gemv", DECODERS, {slots: str(slots) for slots in (1, 2, 4, _MOST_GEMV_ROWS)}, FLOATS)
 _GEMM = Shader("linear.metal", "gemm", DECODERS, FLOATS)
 _GROUP_SLOTS = Shader("group_slots.metal", "group_slots")
 
-_GEMV_SLOTS = shader_constant("linear.metal", "GEMV_SLOTS")
+_GEMV_THREADS = shader_constant("linear.metal", "GEMV_THREADS")
+_GEMV_COLUMNS = shader_constant("linear.metal", "GEMV_COLUMNS") * _GEMV_THREADS // LANES
 _TILE = shader_constant("tiles.h", "TILE")
 _TILE_THREADS = shader_constant("tiles.h", "TILE_THREADS")
-_GEMM_COLUMNS = shader_constant("linear.metal", "GEMM_COLUMNS")
-# With fewer rows to an expert, a tile would be mostly padding. This has not been tuned on a GPU.
-_MOST_GEMV_ROWS = 16
 
 
 @ops.linear.implement("metal")
+@replayable
 def linear(out: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None) -> None:
     y = as_matrix(out)
     _multiply(as_matrix(x), w, bias, None, y)
@@ -31,6 +35,7 @@ def linear(out: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, bias: torch.T
 
 
 @ops.expert_linear.implement("metal")
+@replayable
 def expert_linear(out: torch.Tensor, x: torch.Tensor, w: QuantizedTensor, experts: torch.Tensor) -> None:
     _multiply(as_matrix(x), w, None, experts.reshape(-1), as_matrix(out))
 
@@ -41,31 +46,35 @@ def _multiply(
     """Fills each row of `y`, a slot. Without `experts`, `w` is a stack of one expert, which every slot takes."""
     if not y.numel():
         return
-    x = x if x.stride(1) == 1 else x.contiguous()
-    (slots, n), k = y.shape, x.shape[1]
+    (slots, n), k, decoder = y.shape, x.shape[1], decoder_of(w)
+    if k > _MOST_FEATURES:
+        raise ValueError(f"linear: x has {k} features, but the Metal kernels take at most 2^31.")
+    if x.stride(1) != 1 or (len(x) > 1 and x.stride(0) % 4) or x.data_ptr() % (4 * x.itemsize):
+        x = x.clone(memory_format=torch.contiguous_format)  # it is loaded in aligned vectors of four
     n_experts = 1 if experts is None else w.shape[0]
     inputs = (*weight_buffers(w), x, bias)
     shape = [slots, n, k, n_experts, slots // len(x), x.stride(0), *y.stride(), *operand(bias)]
 
     if slots <= _MOST_GEMV_ROWS * n_experts:
-        batch = _GEMV_SLOTS if experts is None else 1
-        grid = simd_group_each(n, cdiv(slots, batch))
-        _GEMV[w.format, x.dtype](*inputs, experts, y, shape + operand(experts), batch, **grid)
+        batch = 1 << (slots - 1).bit_length() if experts is None else 1
+        grid = threadgroup_each(cdiv(n, _GEMV_COLUMNS), cdiv(slots, batch), size=_GEMV_THREADS)
+        _GEMV[decoder, batch, x.dtype](*inputs, experts, y, shape + operand(experts), **grid)
         return
     if experts is None:
         tile_experts, tile_slots, tiles, order = None, None, cdiv(slots, _TILE), counting(0, _TILE, 1)
     else:
         tile_experts, tile_slots = _group_slots(experts, n_experts)
         tiles, order = len(tile_slots), operand(tile_slots)
-    grid = threadgroup_each(cdiv(n, _GEMM_COLUMNS), tiles, size=_TILE_THREADS)
-    _GEMM[w.format, x.dtype](*inputs, tile_experts, y, shape + operand(tile_experts), tile_slots, order, **grid)
+    columns = _TILE_THREADS // LANES * 8 * x.itemsize
+    grid = threadgroup_each(cdiv(n, columns), tiles, size=_TILE_THREADS)
+    _GEMM[decoder, x.dtype](*inputs, tile_experts, y, shape + operand(tile_experts), tile_slots, order, **grid)
 
 
 def _group_slots(experts: torch.Tensor, n_experts: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The expert of each tile, and its slots."""
     tiles = len(experts) // _TILE + n_experts + 1
-    tile_experts = torch.empty(tiles, dtype=torch.int64, device=experts.device)
-    tile_slots = tile_experts.new_empty(tiles, _TILE)
+    tile_experts = scratch((tiles,), torch.int64, experts.device)
+    tile_slots = scratch((tiles, _TILE), torch.int64, experts.device)
     routing = [len(experts), n_experts, *operand(experts)]
     _GROUP_SLOTS(experts, tile_experts, tile_slots, routing, **simd_group_each(n_experts + 1))
     return tile_experts, tile_slots

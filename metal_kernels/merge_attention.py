@@ -1,12 +1,15 @@
 """Joins attention over disjoint sets of keys into attention over their union."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 
 from lowbit import ops
-from lowbit.metal_kernels.attention import Partial
 from lowbit.metal_kernels.launch import Shader, thread_each
+from lowbit.metal_kernels.operands import ELEMENT_TYPES
+
+Partial: TypeAlias = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 _MERGE = Shader("merge_attention.metal", "merge_attention")
 
@@ -14,7 +17,12 @@ _MERGE = Shader("merge_attention.metal", "merge_attention")
 @ops.merge_attention.implement("metal")
 def merge_attention(merged: Partial, partials: Sequence[Sequence[torch.Tensor]]) -> None:
     # A kernel has 31 buffers at most, so the partials are copied into three.
-    stacks = [torch.stack(field).contiguous() for field in zip(*partials)]
-    out, max_logit, exp_sum = merged
+    merge_stacked(merged, [torch.stack(field).contiguous() for field in zip(*partials)])
+
+
+def merge_stacked(merged: Partial, stacks: Sequence[torch.Tensor]) -> None:
+    """`stacks` has the partials' three fields, each stacked along a first axis."""
+    out, max_logit, _ = merged
     rows, v_dim = max_logit.numel(), out.shape[-1]
-    _MERGE(*stacks, out, max_logit, exp_sum, [len(partials), rows, v_dim], **thread_each(max(v_dim, 1), rows))
+    shape = [len(stacks[0]), rows, v_dim, ELEMENT_TYPES.index(out.dtype)]
+    _MERGE(*stacks, *merged, shape, **thread_each(max(v_dim, 1), rows))

@@ -6,6 +6,7 @@ from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.metal_kernels.launch import FLOATS, Shader, simd_group_each, thread_each
 from lowbit.metal_kernels.operands import operand
+from lowbit.metal_kernels.replay import replayable
 from lowbit.metal_kernels.sources import shader_constant
 
 _TAIL_ROPE = Shader("rope.metal", "tail_rope", FLOATS, FLOATS)
@@ -14,6 +15,7 @@ _HEADS_PER_THREAD = shader_constant("rope.metal", "HEADS_PER_THREAD")
 
 
 @ops.tail_rope.implement("metal")
+@replayable
 def tail_rope(
     out: torch.Tensor,
     x: torch.Tensor,
@@ -29,6 +31,7 @@ def tail_rope(
 
 
 @ops.rmsnorm_rope.implement("metal")
+@replayable
 def rmsnorm_rope(
     out: torch.Tensor,
     x: torch.Tensor,

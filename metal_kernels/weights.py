@@ -6,41 +6,47 @@ from typing import Any
 import torch
 
 from lowbit.formats import FORMATS
-from lowbit.metal_kernels.formats import struct_name, struct_source
+from lowbit.metal_kernels.formats import SPAN, FormatStruct, alignment
 from lowbit.metal_kernels.sources import DEFINITIONS, shader_constant
 from lowbit.tensor import QuantizedTensor, array_layout
 
-RUN = shader_constant("formats/weights.h", "RUN")
 _SIDES = shader_constant("formats/weights.h", "SIDES")
 
 
-class _Decoders(Mapping[str, str]):
-    """The template argument for each format, those that are registered later included."""
+class _Decoders(Mapping[tuple[str, bool], str]):
+    """The template argument for each `decoder_of`, formats that are registered later included."""
 
-    def __getitem__(self, name: str) -> str:
-        spelling = f"Decoder<{struct_name(FORMATS[name])}>"
+    def __getitem__(self, key: tuple[str, bool]) -> str:
+        struct = FormatStruct(FORMATS[key[0]], ragged=key[1])
+        spelling = f"{'Ragged' * struct.ragged}Run<{struct.name}>"
         if spelling not in DEFINITIONS:
-            DEFINITIONS[spelling] = struct_source(FORMATS[name])
+            DEFINITIONS[spelling] = struct.source
         return spelling
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(FORMATS)
+    def __iter__(self) -> Iterator[tuple[str, bool]]:
+        yield from ((name, False) for name in FORMATS)
+        yield from ((name, True) for name, format in FORMATS.items() if format.block_size < SPAN)
 
     def __len__(self) -> int:
-        return len(FORMATS)
+        return sum(1 for _ in self)
 
 
 DECODERS = _Decoders()
 
 
+def decoder_of(w: QuantizedTensor) -> tuple[str, bool]:
+    """The format's name, and whether the rows are ragged: not whole spans."""
+    return w.format, bool((1, *w.shape)[-1] % SPAN)
+
+
 def weight_buffers(w: QuantizedTensor) -> list[Any]:
-    names = array_layout(w.declaration, w.shape, w.block_size, w.nested_block_size)
-    arrays = [_dense_and_aligned(w.arrays[name]) for name in names]
+    _, *sides = (w.arrays[name] for name in array_layout(w.declaration, w.shape, w.block_size, w.nested_block_size))
+    arrays = [_dense(w.arrays["data"], alignment(w.declaration)), *(_dense(side, side.itemsize) for side in sides)]
     shifts = [size.bit_length() - 1 for size in (w.block_size, w.nested_block_size or 1)]
-    return [*arrays, *[None] * (1 + _SIDES - len(arrays)), [*(1, 1, *w.shape)[-2:], *shifts]]
+    return [*arrays, *[None] * (_SIDES - len(sides)), [*(1, 1, *w.shape)[-2:], *shifts]]
 
 
-def _dense_and_aligned(array: torch.Tensor) -> torch.Tensor:
-    """Floats that view a buffer of bytes can start anywhere."""
+def _dense(array: torch.Tensor, alignment: int) -> torch.Tensor:
+    """A view of a buffer of bytes can start anywhere."""
     array = array.contiguous()
-    return array.clone() if array.data_ptr() % array.element_size() else array
+    return array.clone() if array.data_ptr() % alignment else array

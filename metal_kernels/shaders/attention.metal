@@ -1,16 +1,16 @@
 // Flash attention. Both kernels write `out` [batch, q_len, heads, v_dim], already divided by `exp_sums`, with
 // `max_logits` and `exp_sums` [batch, q_len, heads]. No key outside a query's range affects it, whatever it holds.
+// `Size` is at least `dim` and `v_dim`. The channels of k and v are adjacent, and readable up to a multiple of 4.
 #include "online_softmax.h"
 #include "operands.h"
 #include "tiles.h"
 
-constant constexpr int MAX_HEAD_SIZE = 512;
-
 struct AttentionShape {
   long q_len, kv_len, heads, heads_per_kv_head, dim, v_dim;
-  long q_type;
+  long q_type, out_type;
   Strides4 q, k, v;
   Operand first, last;
+  long shares;  // threadgroups to a row: splits of the keys in attention_vector, and slabs in attention_tiled
 };
 
 struct LogitNumbers {
@@ -23,7 +23,7 @@ struct LogitNumbers {
   device const KV* v [[buffer(2)]],             \
   device const uchar* first [[buffer(3)]],      \
   device const uchar* last [[buffer(4)]],       \
-  device Out* out [[buffer(5)]],                \
+  device uchar* out [[buffer(5)]],              \
   device float* max_logits [[buffer(6)]],       \
   device float* exp_sums [[buffer(7)]],         \
   constant AttentionShape& shape [[buffer(8)]], \
@@ -42,205 +42,257 @@ inline KeyRange key_range(device const uchar* first, device const uchar* last, c
           int(min(max(load_integer(last, shape.last, batch, query), -1L), shape.kv_len - 1) + 1)};
 }
 
-inline float logit_of(float product, constant LogitNumbers& numbers) {
-  const float logit = numbers.scale * product;
-  return numbers.soft_cap > 0.0f ? numbers.soft_cap * precise::tanh(logit / numbers.soft_cap) : logit;
+inline float logit_of(float product, float scale, float soft_cap) {
+  const float logit = scale * product;
+  return soft_cap > 0.0f ? soft_cap * precise::tanh(logit / soft_cap) : logit;
 }
 
-constant constexpr int MAX_SPLITS = 8;
-constant constexpr int KEYS_PER_STEP = 4;
+inline float load_query(device const uchar* q, constant AttentionShape& shape, long row_offset, uint channel) {
+  return channel < shape.dim ? load_float(q, shape.q_type, row_offset + channel * shape.q.channel) : 0.0f;
+}
 
-// For decoding. A threadgroup takes one head of one query. Its SIMD groups split the keys, and their lanes the
-// channels. Grid in groups: (heads, q_len, batch).
-template <typename KV, typename Out>
+// Four channels of a key or a value, or zeros past its `length`.
+template <typename KV>
+inline vec<KV, 4> load_channels(device const KV* row, uint channel, uint length) {
+  if (channel >= length) return vec<KV, 4>(KV(0.0f));
+  return vec<KV, 4>(*reinterpret_cast<device const packed_vec<KV, 4>*>(row + channel));
+}
+
+constant constexpr int VECTOR_THREADS = 128;
+
+// For decoding. A threadgroup takes one split of the keys for one head of one query, and writes that split's partial
+// result. A team of lanes takes a key at a time, with 16 channels to a lane, and keeps an online softmax of its own.
+// Grid in groups: (heads * splits, q_len, batch).
+template <int Size, typename KV>
 kernel void attention_vector(ATTENTION_BUFFERS,
                              uint3 group [[threadgroup_position_in_grid]],
+                             uint3 groups [[threadgroups_per_grid]],
                              uint lane [[thread_index_in_simdgroup]],
-                             uint split [[simdgroup_index_in_threadgroup]],
-                             uint splits [[simdgroups_per_threadgroup]]) {
-  threadgroup float split_sums[MAX_SPLITS][MAX_HEAD_SIZE];
-  threadgroup float split_max_logits[MAX_SPLITS], split_exp_sums[MAX_SPLITS];
+                             uint simd [[simdgroup_index_in_threadgroup]]) {
+  constexpr uint TEAM = Size / 16, TEAMS = LANES / TEAM, SIMDS = VECTOR_THREADS / LANES;
+  threadgroup float4 simd_sums[SIMDS][Size / 4];
+  threadgroup float simd_max_logits[SIMDS], simd_exp_sums[SIMDS];
 
-  const long head = group.x, query = group.y, batch = group.z, kv_head = head / shape.heads_per_kv_head;
-  const uint dim = uint(shape.dim), v_dim = uint(shape.v_dim);
+  const long head = group.x % shape.heads, split = group.x / shape.heads, query = group.y, batch = group.z;
+  const uint dim = uint(shape.dim), v_dim = uint(shape.v_dim), member = lane % TEAM;
   const KeyRange range = key_range(first, last, shape, batch, query);
-  k += shape.k.of(batch, 0, kv_head);
-  v += shape.v.of(batch, 0, kv_head);
+  const long keys_per_split = (max(long(range.end - range.begin), 0L) + shape.shares - 1) / shape.shares;
+  const long begin = range.begin + split * keys_per_split, end = min(begin + keys_per_split, long(range.end));
+  k += shape.k.of(batch, 0, head / shape.heads_per_kv_head);
+  v += shape.v.of(batch, 0, head / shape.heads_per_kv_head);
 
-  float queried[MAX_HEAD_SIZE / LANES], sums[MAX_HEAD_SIZE / LANES] = {};
-  for (uint c = lane; c < dim; c += LANES) {
-    queried[c / LANES] = load_float(q, shape.q_type, shape.q.of(batch, query, head) + c * shape.q.channel);
+  float4 queried[4], sums[4] = {};
+  UNROLL for (uint i = 0; i < 4; ++i) {
+    UNROLL for (uint j = 0; j < 4; ++j) {
+      queried[i][j] = load_query(q, shape, shape.q.of(batch, query, head), 4 * (TEAM * i + member) + j);
+    }
   }
 
+  const long k_stride = shape.k.position, v_stride = shape.v.position;
+  const float scale = numbers.scale, soft_cap = numbers.soft_cap;
   float max_logit = -INFINITY, exp_sum = 0.0f;
-  for (long start = long(range.begin) + split * KEYS_PER_STEP; start < range.end; start += splits * KEYS_PER_STEP) {
-    const int keys = int(min(range.end - start, long(KEYS_PER_STEP)));
-    float4 products = 0.0f;
-    for (int j = 0; j < keys; ++j) {
-      device const KV* key = k + (start + j) * shape.k.position;
-      for (uint c = lane; c < dim; c += LANES) {
-        products[j] = fma(queried[c / LANES], float(key[c * shape.k.channel]), products[j]);
-      }
+  for (long start = begin + simd * TEAMS; start < end; start += SIMDS * TEAMS) {
+    // A team past the end repeats the last key, with a weight of 0.
+    const long own = start + lane / TEAM, key = min(own, end - 1);
+    float4 products = 0.0f, values[4];
+    UNROLL for (uint i = 0; i < 4; ++i) {
+      const uint channel = 4 * (TEAM * i + member);
+      products = fma(queried[i], float4(load_channels(k + key * k_stride, channel, dim)), products);
+      values[i] = float4(load_channels(v + key * v_stride, channel, v_dim));
     }
-    products = simd_sum(products);
+    float product = (products.x + products.y) + (products.z + products.w);
+    UNROLL for (ushort step = 1; step < TEAM; step *= 2) product += simd_shuffle_xor(product, step);
 
-    for (int j = 0; j < keys; ++j) {
-      const float logit = logit_of(products[j], numbers), new_max = fmax(max_logit, logit);
-      const float kept = relative_weight(max_logit, new_max), weight = relative_weight(logit, new_max);
-      device const KV* value = v + (start + j) * shape.v.position;
-      for (uint c = lane; c < v_dim; c += LANES) {
-        sums[c / LANES] = fma(weight, float(value[c * shape.v.channel]), kept * sums[c / LANES]);
-      }
-      exp_sum = fma(kept, exp_sum, weight);
-      max_logit = new_max;
-    }
+    const float logit = own < end ? logit_of(product, scale, soft_cap) : -INFINITY;
+    const float new_max = precise::fmax(max_logit, logit);
+    const float rescale = relative_weight(max_logit, new_max), weight = relative_weight(logit, new_max);
+    UNROLL for (uint i = 0; i < 4; ++i) sums[i] = fma(float4(weight), values[i], rescale * sums[i]);
+    exp_sum = fma(rescale, exp_sum, weight);
+    max_logit = new_max;
   }
 
-  for (uint c = lane; c < v_dim; c += LANES) split_sums[split][c] = sums[c / LANES];
+  // Merge the teams of a SIMD group, and then the SIMD groups.
+  const float simd_max_logit = simd_max(max_logit), rescale = relative_weight(max_logit, simd_max_logit);
+  exp_sum = simd_sum(member == 0 ? rescale * exp_sum : 0.0f);
+  UNROLL for (uint i = 0; i < 4; ++i) {
+    float4 sum = rescale * sums[i];
+    for (ushort step = TEAM; step < LANES; step *= 2) sum += simd_shuffle_xor(sum, step);
+    if (lane < TEAM) simd_sums[simd][TEAM * i + lane] = sum;
+  }
   if (lane == 0) {
-    split_max_logits[split] = max_logit;
-    split_exp_sums[split] = exp_sum;
+    simd_max_logits[simd] = simd_max_logit;
+    simd_exp_sums[simd] = exp_sum;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  float shares[MAX_SPLITS];
-  for (uint s = 0; s < splits; ++s) max_logit = fmax(max_logit, split_max_logits[s]);
+  const uint channel = 4 * (simd * LANES + lane);
+  if (channel >= Size) return;
+  for (uint s = 0; s < SIMDS; ++s) max_logit = precise::fmax(max_logit, simd_max_logits[s]);
+  float4 sum = 0.0f;
   exp_sum = 0.0f;
-  for (uint s = 0; s < splits; ++s) {
-    shares[s] = relative_weight(split_max_logits[s], max_logit);
-    exp_sum = fma(shares[s], split_exp_sums[s], exp_sum);
+  for (uint s = 0; s < SIMDS; ++s) {
+    const float share = relative_weight(simd_max_logits[s], max_logit);
+    exp_sum = fma(share, simd_exp_sums[s], exp_sum);
+    sum = fma(float4(share), simd_sums[s][channel / 4], sum);
   }
-  const long row = (batch * shape.q_len + query) * shape.heads + head;
-  for (uint c = split * LANES + lane; c < v_dim; c += splits * LANES) {
-    float sum = 0.0f;
-    for (uint s = 0; s < splits; ++s) sum = fma(shares[s], split_sums[s][c], sum);
-    out[row * v_dim + c] = Out(normalised(sum, exp_sum));
+  const long row = ((split * groups.z + batch) * shape.q_len + query) * shape.heads + head;
+  UNROLL for (uint j = 0; j < 4; ++j) {
+    if (channel + j < v_dim) store_float(out, shape.out_type, row * v_dim + channel + j, normalised(sum[j], exp_sum));
   }
-  if (split == 0 && lane == 0) {
+  if (channel == 0) {
     max_logits[row] = max_logit;
     exp_sums[row] = exp_sum;
   }
 }
 
-// Over the four threads that share a row of a tile.
-inline float row_max(float x) {
-  x = fmax(x, simd_shuffle_xor(x, 1));
-  return fmax(x, simd_shuffle_xor(x, 2));
-}
-
-inline float row_sum(float x) {
-  x += simd_shuffle_xor(x, 1);
-  return x + simd_shuffle_xor(x, 2);
-}
-
-// One element of weights * values over a query's own keys. In the matrix product, a NaN or an Inf in another key's
-// value meets a weight of 0 and gives NaN.
-inline float masked_sum(threadgroup const float* weights, threadgroup const float* values, KeyRange range, int start) {
-  float sum = 0.0f;
-  for (int j = 0; j < TILE; ++j) {
-    if (range.holds(start + j)) sum = fma(weights[j], values[j * TILE], sum);
+// The sum of the NaNs and Infs in four channels of the values in a range.
+template <typename KV>
+inline float4 non_finite_sum(device const KV* v, long stride, KeyRange range, uint channel, uint length) {
+  float4 sum = 0.0f;
+  for (int key = range.begin; key < range.end; ++key) {
+    const float4 value = float4(load_channels(v + key * stride, channel, length));
+    UNROLL for (uint j = 0; j < 4; ++j) sum[j] += is_finite(value[j]) ? 0.0f : value[j];
   }
   return sum;
 }
 
-constant constexpr int SLAB = 128;  // as many output channels as a threadgroup's registers hold
+constant constexpr int SLAB = 128;  // as many output channels as a SIMD group's registers hold beside its queries
 
 // For prefill. A threadgroup takes a tile of rows, each a query and one of the heads that share a KV head, and a slab
-// of the output's channels. Grid in groups: (slabs * tiles of rows, KV heads, batch).
-template <typename KV, typename Out>
+// of the output's channels. Each SIMD group has eight rows, whose queries, logits and sums stay in fragments. Only keys
+// and values pass through threadgroup memory. Grid in groups: (slabs * tiles of rows, KV heads, batch).
+//
+// The order of the channels within a product is free, so it is chosen for vector loads. Of 32 channels of q and k,
+// product j takes every fourth from j on. Of 16 channels of v, a lane takes four neighbours, for two products.
+template <int Size, typename KV>
 kernel void attention_tiled(ATTENTION_BUFFERS,
-                            constant long& slabs [[buffer(10)]],
                             uint3 group [[threadgroup_position_in_grid]],
                             uint index [[thread_index_in_threadgroup]],
+                            uint lane [[thread_index_in_simdgroup]],
                             uint simd [[simdgroup_index_in_threadgroup]]) {
-  // `left` holds queries and then their weights, `right` keys and then values.
-  threadgroup float left[TILE * TILE], right[TILE * TILE], result[TILE * TILE];
-  threadgroup int begins[TILE_THREADS / LANES], ends[TILE_THREADS / LANES];
+  constexpr uint WIDTH = Size < SLAB ? Size : SLAB, SIMDS = TILE_THREADS / LANES;
+  constexpr uint KEYS = Size * sizeof(KV) <= 1024 ? 16 : 8, PADDING = 4;  // against bank conflicts
+  threadgroup vec<KV, 4> keys[KEYS][Size / 4 + PADDING], values[KEYS][WIDTH / 4 + PADDING];
+  threadgroup int begins[SIMDS], ends[SIMDS], met_non_finite[SIMDS];
 
-  const long tile = group.x / slabs, slab_start = (group.x - tile * slabs) * SLAB, kv_head = group.y, batch = group.z;
-  const int tile_row = int(index / 4), strip_start = int(index & 3) * STRIP;
-  const uint strip = index * STRIP, stripe = simd * 8 * TILE;  // this thread's part of a tile, and its SIMD group's
-  const long row = tile * TILE + tile_row, query = row / shape.heads_per_kv_head;
+  const FragmentPlace place = fragment_place(lane);
+  const long tile = group.x / shape.shares, kv_head = group.y, batch = group.z;
+  const long row = tile * TILE + 8 * simd + place.row, query = row / shape.heads_per_kv_head;
   const long head = row + (kv_head - query) * shape.heads_per_kv_head;
+  const uint slab = uint(group.x % shape.shares) * SLAB, dim = uint(shape.dim), width = uint(shape.v_dim) - slab;
   const bool real = query < shape.q_len;
-  const long q_offset = shape.q.of(batch, query, head);
+  k += shape.k.of(batch, 0, kv_head);
+  v += shape.v.of(batch, 0, kv_head) + slab;
 
   KeyRange range = {0, 0};
   if (real) range = key_range(first, last, shape, batch, query);
   const bool empty = range.begin >= range.end;
-  int begin = simd_min(empty ? INT_MAX : range.begin), end = simd_max(empty ? 0 : range.end);
-  if (index % LANES == 0) {
-    begins[simd] = begin;
-    ends[simd] = end;
+  const int simd_begin = simd_min(empty ? INT_MAX : range.begin), simd_end = simd_max(empty ? 0 : range.end);
+  if (lane == 0) {
+    begins[simd] = simd_begin;
+    ends[simd] = simd_end;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (int s = 0; s < TILE_THREADS / LANES; ++s) {
+  int begin = INT_MAX, end = 0;
+  for (uint s = 0; s < SIMDS; ++s) {
     begin = min(begin, begins[s]);
     end = max(end, ends[s]);
   }
 
-  float max_logit = -INFINITY, exp_sum = 0.0f, sums[SLAB / TILE][STRIP] = {};
-  for (int start = begin; start < end; start += TILE) {
-    const int key = start + tile_row;
-
-    Product<1, TILE / 8> products;
-    for (long c = strip_start; c - strip_start < shape.dim; c += TILE) {
-      for (int i = 0; i < STRIP; ++i) {
-        const bool inside = real && c + i < shape.dim;
-        left[strip + i] = inside ? load_float(q, shape.q_type, q_offset + (c + i) * shape.q.channel) : 0.0f;
-      }
-      const long k_offset = shape.k.of(batch, key, kv_head) + c * shape.k.channel;
-      load_strip(right + strip, k, k_offset, shape.k.channel, key < end ? shape.dim - c : 0);
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      products.accumulate(left + stripe, right, true);
-      threadgroup_barrier(mem_flags::mem_threadgroup);
+  float2 queried[Size / 32][4] = {};
+  const long q_row = shape.q.of(batch, query, head);
+  UNROLL for (uint block = 0; block < Size / 32; ++block) {
+    UNROLL for (uint j = 0; j < 4; ++j) {
+      const uint channel = 32 * block + 4 * place.column + j;
+      if (!real) continue;
+      queried[block][j] = float2(load_query(q, shape, q_row, channel), load_query(q, shape, q_row, channel + 4));
     }
-    products.store(result + stripe, TILE);
-    simdgroup_barrier(mem_flags::mem_threadgroup);
+  }
 
-    float logits[STRIP], new_max = max_logit;
-    for (int i = 0; i < STRIP; ++i) {
-      logits[i] = range.holds(start + strip_start + i) ? logit_of(result[strip + i], numbers) : -INFINITY;
-      new_max = fmax(new_max, logits[i]);
+  const long k_stride = shape.k.position, v_stride = shape.v.position;
+  const float scale = numbers.scale, soft_cap = numbers.soft_cap;
+  float max_logit = -INFINITY, exp_sum = 0.0f;
+  float2 sums[WIDTH / 16][2] = {};
+  bool all_finite = true;
+  for (int start = begin; start < end; start += KEYS) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const uint own = index / (TILE_THREADS / KEYS);
+    const long key = start + long(own);
+    for (uint i = index % (TILE_THREADS / KEYS); i < Size / 4; i += TILE_THREADS / KEYS) {
+      keys[own][i] = load_channels(k + key * k_stride, 4 * i, key < end ? dim : 0);
+      if (i >= WIDTH / 4) continue;
+      // A masked key's weight is 0, which times a NaN or an Inf is NaN. So those are left out here, and added last.
+      vec<KV, 4> value = load_channels(v + key * v_stride, 4 * i, key < end ? width : 0);
+      UNROLL for (uint j = 0; j < 4; ++j) {
+        if (is_finite(float(value[j]))) continue;
+        value[j] = KV(0.0f);
+        all_finite = false;
+      }
+      values[own][i] = value;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (start >= simd_end || start + int(KEYS) <= simd_begin) continue;
+
+    float2 logits[KEYS / 8] = {};
+    UNROLL for (uint block = 0; block < Size / 32; ++block) {
+      if (32 * block >= dim) continue;
+      UNROLL for (uint t = 0; t < KEYS / 8; ++t) {
+        const float4 even = float4(keys[8 * t + place.column][8 * block + place.row]);
+        const float4 odd = float4(keys[8 * t + place.column + 1][8 * block + place.row]);
+        UNROLL for (uint j = 0; j < 4; ++j) {
+          logits[t] = multiply_add(queried[block][j], float2(even[j], odd[j]), logits[t]);
+        }
+      }
+    }
+
+    float new_max = max_logit;
+    UNROLL for (uint t = 0; t < KEYS / 8; ++t) {
+      UNROLL for (uint i = 0; i < 2; ++i) {
+        const bool seen = range.holds(start + int(8 * t + place.column + i));
+        logits[t][i] = seen ? logit_of(logits[t][i], scale, soft_cap) : -INFINITY;
+        new_max = precise::fmax(new_max, logits[t][i]);
+      }
     }
     new_max = row_max(new_max);
-    const float kept = relative_weight(max_logit, new_max);
-    float added = 0.0f;
-    for (int i = 0; i < STRIP; ++i) {
-      const float weight = relative_weight(logits[i], new_max);
-      left[strip + i] = weight;
-      added += weight;
-    }
-    exp_sum = fma(kept, exp_sum, row_sum(added));
+    const float rescale = relative_weight(max_logit, new_max);
     max_logit = new_max;
+    exp_sum *= rescale;  // of this lane's keys only, until the end
+    float2 weights[KEYS / 8];
+    UNROLL for (uint t = 0; t < KEYS / 8; ++t) {
+      weights[t] = float2(relative_weight(logits[t].x, new_max), relative_weight(logits[t].y, new_max));
+      exp_sum += weights[t].x + weights[t].y;
+    }
 
-    for (int part = 0; part < SLAB / TILE && slab_start + part * TILE < shape.v_dim; ++part) {
-      const long c = slab_start + part * TILE + strip_start;
-      const long v_offset = shape.v.of(batch, key, kv_head) + c * shape.v.channel;
-      load_strip(right + strip, v, v_offset, shape.v.channel, key < end ? shape.v_dim - c : 0);
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      Product<1, TILE / 8> weighted;
-      weighted.accumulate(left + stripe, right, false);
-      weighted.store(result + stripe, TILE);
-      simdgroup_barrier(mem_flags::mem_threadgroup);
-      for (int i = 0; i < STRIP; ++i) {
-        float sum = result[strip + i];
-        if (!is_finite(sum)) sum = masked_sum(left + tile_row * TILE, right + strip_start + i, range, start);
-        sums[part][i] = fma(kept, sums[part][i], sum);
+    UNROLL for (uint block = 0; block < WIDTH / 16; ++block) {
+      if (16 * block >= width) continue;
+      sums[block][0] *= rescale;
+      sums[block][1] *= rescale;
+      UNROLL for (uint t = 0; t < KEYS / 8; ++t) {
+        const float4 value = float4(values[8 * t + place.row][4 * block + place.column / 2]);
+        sums[block][0] = multiply_add(weights[t], float2(value.x, value.y), sums[block][0]);
+        sums[block][1] = multiply_add(weights[t], float2(value.z, value.w), sums[block][1]);
       }
-      threadgroup_barrier(mem_flags::mem_threadgroup);
     }
   }
 
+  exp_sum = row_sum(exp_sum);
+  all_finite = simd_all(all_finite);
+  if (lane == 0) met_non_finite[simd] = !all_finite;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
   if (!real) return;
+  for (uint s = 0; s < SIMDS; ++s) all_finite = all_finite && !met_non_finite[s];
+
   const long out_row = (batch * shape.q_len + query) * shape.heads + head;
-  for (int part = 0; part < SLAB / TILE; ++part) {
-    for (int i = 0; i < STRIP; ++i) {
-      const long c = slab_start + part * TILE + strip_start + i;
-      if (c < shape.v_dim) out[out_row * shape.v_dim + c] = Out(normalised(sums[part][i], exp_sum));
+  UNROLL for (uint block = 0; block < WIDTH / 16; ++block) {
+    const uint channel = 16 * block + 2 * place.column;
+    float4 sum = float4(sums[block][0], sums[block][1]);
+    if (!all_finite) sum += non_finite_sum(v, v_stride, range, channel, width);
+    UNROLL for (uint j = 0; j < 4; ++j) {
+      const long at = out_row * shape.v_dim + slab + channel + j;
+      if (channel + j < width) store_float(out, shape.out_type, at, normalised(sum[j], exp_sum));
     }
   }
-  if (slab_start == 0 && strip_start == 0) {
+  if (slab == 0 && place.column == 0) {
     max_logits[out_row] = max_logit;
     exp_sums[out_row] = exp_sum;
   }

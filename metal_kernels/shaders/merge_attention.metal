@@ -1,22 +1,23 @@
 // Joins attention over disjoint sets of keys. The partials are stacked along a first axis.
 #include "online_softmax.h"
+#include "operands.h"
 
 struct MergeShape {
-  long partials, rows, v_dim;
+  long partials, rows, v_dim, out_type;
 };
 
 // A thread to each channel, and one to a row that has none. Grid: (channels, rows).
 kernel void merge_attention(device const float* outs [[buffer(0)]],
                             device const float* max_logits [[buffer(1)]],
                             device const float* exp_sums [[buffer(2)]],
-                            device float* merged_out [[buffer(3)]],
+                            device uchar* merged_out [[buffer(3)]],
                             device float* merged_max_logit [[buffer(4)]],
                             device float* merged_exp_sum [[buffer(5)]],
                             constant MergeShape& shape [[buffer(6)]],
                             uint2 position [[thread_position_in_grid]]) {
   const long channel = position.x, row = position.y, end = shape.partials * shape.rows;
   float max_logit = -INFINITY, exp_sum = 0.0f;
-  for (long i = row; i < end; i += shape.rows) max_logit = fmax(max_logit, max_logits[i]);
+  for (long i = row; i < end; i += shape.rows) max_logit = precise::fmax(max_logit, max_logits[i]);
   for (long i = row; i < end; i += shape.rows) exp_sum += exp_sums[i] * relative_weight(max_logits[i], max_logit);
   if (channel == 0) {
     merged_max_logit[row] = max_logit;
@@ -30,5 +31,5 @@ kernel void merge_attention(device const float* outs [[buffer(0)]],
     const float share = normalised(exp_sums[i] * relative_weight(max_logits[i], max_logit), exp_sum);
     sum = fma(share, outs[i * shape.v_dim + channel], sum);
   }
-  merged_out[row * shape.v_dim + channel] = sum;
+  store_float(merged_out, shape.out_type, row * shape.v_dim + channel, sum);
 }

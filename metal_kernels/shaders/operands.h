@@ -1,4 +1,4 @@
-// Small inputs whose type is chosen at run time, since a template argument for each would multiply the pipelines.
+// Arrays whose type is chosen at run time, since a template argument for each would multiply the pipelines.
 #pragma once
 #include "common.h"
 
@@ -29,6 +29,23 @@ inline float load_float(device const uchar* data, long type, long offset) {
 
 inline float load_float(device const uchar* data, constant Operand& operand, long row, long column) {
   return load_float(data, operand.type, operand.offset(row, column));
+}
+
+inline void store_float(device uchar* data, long type, long offset, float value) {
+  switch (type) {
+    case FLOAT16: reinterpret_cast<device half*>(data)[offset] = half(value); break;
+    case BFLOAT16: reinterpret_cast<device bfloat*>(data)[offset] = bfloat(value); break;
+    default: reinterpret_cast<device float*>(data)[offset] = value;
+  }
+}
+
+// `offset` counts vectors.
+inline void store_float4(device uchar* data, long type, long offset, float4 values) {
+  switch (type) {
+    case FLOAT16: reinterpret_cast<device half4*>(data)[offset] = half4(values); break;
+    case BFLOAT16: reinterpret_cast<device bfloat4*>(data)[offset] = bfloat4(values); break;
+    default: reinterpret_cast<device float4*>(data)[offset] = values;
+  }
 }
 
 // An absent array holds its own offsets, which expresses a constant or a range with no memory.

@@ -22,7 +22,7 @@ inline void encode(device Nibbles& block, thread const float* x, float peak) {
   const float scale = peak * -0.125f, inverse = reciprocal_or_zero(scale);
   block.d = half(scale);
   for (int i = 0; i < 16; ++i) {
-    const int2 codes = int2(fmin(float2(x[i], x[i + 16]) * inverse + 8.5f, float2(15.0f)));
+    const int2 codes = int2(precise::fmin(float2(x[i], x[i + 16]) * inverse + 8.5f, float2(15.0f)));
     block.qs[i] = uchar(codes.x | codes.y << 4);
   }
 }
@@ -57,10 +57,10 @@ kernel void sort_table(device const float* table [[buffer(0)]],
                        uint code [[thread_position_in_grid]],
                        uint entries [[threads_per_grid]]) {
   // A NaN sorts as Inf, so that the places are distinct whatever the table holds.
-  const float mine = fmin(table[code], INFINITY);
+  const float mine = precise::fmin(table[code], INFINITY);
   uint place = 0;
   for (uint other = 0; other < entries; ++other) {
-    const float theirs = fmin(table[other], INFINITY);
+    const float theirs = precise::fmin(table[other], INFINITY);
     place += theirs < mine || (theirs == mine && other < code);
   }
   sorted[place] = table[code];

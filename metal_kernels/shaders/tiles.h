@@ -1,44 +1,42 @@
-// Products of float tiles in threadgroup memory, for threadgroups of four SIMD groups.
+// 8 x 8 matrix products on fragments, for threadgroups of four SIMD groups.
+//
+// A fragment is the two neighbours in one row of a matrix that a lane holds. Apple's specification leaves open which
+// those are. `fragment_place` is the layout that MLX's kernels rely on, on every Apple GPU.
 #pragma once
 #include "common.h"
 
-constant constexpr int TILE = 32;
+constant constexpr int TILE = 32;  // rows of x, or of queries
 constant constexpr int TILE_THREADS = 128;
-// In a square tile, four neighbouring threads share a row, and each looks after a strip of it.
-constant constexpr int STRIP = TILE * TILE / TILE_THREADS;
 
-// The part of a product that one SIMD group accumulates: Down x Across matrices of 8 x 8.
-template <int Down, int Across>
-struct Product {
-  simdgroup_float8x8 sums[Down][Across];
-
-  Product() thread {
-    UNROLL for (int i = 0; i < Down; ++i) {
-      UNROLL for (int j = 0; j < Across; ++j) sums[i][j] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
-    }
-  }
-
-  // Adds a * b, or a * transpose(b). Rows of both are TILE long.
-  void accumulate(threadgroup const float* a, threadgroup const float* b, bool transpose_b) thread {
-    for (int k = 0; k < TILE; k += 8) {
-      simdgroup_float8x8 left[Down], right;
-      UNROLL for (int i = 0; i < Down; ++i) simdgroup_load(left[i], a + 8 * i * TILE + k, TILE);
-      UNROLL for (int j = 0; j < Across; ++j) {
-        simdgroup_load(right, b + (transpose_b ? 8 * j * TILE + k : k * TILE + 8 * j), TILE, ulong2(0), transpose_b);
-        UNROLL for (int i = 0; i < Down; ++i) simdgroup_multiply_accumulate(sums[i][j], left[i], right, sums[i][j]);
-      }
-    }
-  }
-
-  void store(threadgroup float* to, int row_length) thread {
-    UNROLL for (int i = 0; i < Down; ++i) {
-      UNROLL for (int j = 0; j < Across; ++j) simdgroup_store(sums[i][j], to + 8 * (i * row_length + j), row_length);
-    }
-  }
+struct FragmentPlace {
+  uint row, column;
 };
 
-// Fills a strip with `count` elements, if that is positive, and then zeros.
-template <typename T>
-inline void load_strip(threadgroup float* strip, device const T* from, long offset, long stride, long count) {
-  for (int i = 0; i < STRIP; ++i) strip[i] = i < count ? float(from[offset + i * stride]) : 0.0f;
+inline FragmentPlace fragment_place(uint lane) {
+  return {(lane >> 2 & 4) + (lane >> 1 & 3), (lane >> 1 & 4) + (lane & 1) * 2};
+}
+
+inline simdgroup_float8x8 matrix_of(float2 elements) {
+  simdgroup_float8x8 whole;
+  whole.thread_elements()[0] = elements.x;
+  whole.thread_elements()[1] = elements.y;
+  return whole;
+}
+
+// a * b + c. Every lane of the SIMD group must call it.
+inline float2 multiply_add(float2 a, float2 b, float2 c) {
+  simdgroup_float8x8 left = matrix_of(a), right = matrix_of(b), sum = matrix_of(c);
+  simdgroup_multiply_accumulate(sum, left, right, sum);
+  return float2(sum.thread_elements()[0], sum.thread_elements()[1]);
+}
+
+// Over the four lanes that hold one row.
+inline float row_max(float x) {
+  x = precise::fmax(x, simd_shuffle_xor(x, 1));
+  return precise::fmax(x, simd_shuffle_xor(x, 8));
+}
+
+inline float row_sum(float x) {
+  x += simd_shuffle_xor(x, 1);
+  return x + simd_shuffle_xor(x, 8);
 }

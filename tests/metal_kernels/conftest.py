@@ -87,5 +87,4 @@ def mps(monkeypatch):
     with MpsFactories():
         yield mock
     launch._kernel.cache_clear()
-    launch._library.cache_clear()
     launch._placeholder.cache_clear()

@@ -51,6 +51,7 @@ COMPILE_FAULTS = {
     ("", "if constexpr (true) {}"): r"before C\+\+17",
     ("", "double d = x[i];"): "double",
     ("", "long long n = 0;"): "no long long",
+    ("", "float fragment = 0;"): "named vertex or fragment",
     ("", "goto end; end:;"): "no goto",
     ("", "bfloat b = x[i];"): "bfloat",
     ("", "half h = bfloat(x[i]);"): "deleted",
@@ -65,7 +66,7 @@ PARAMETER_FAULTS = {
     "uint2 a [[thread_position_in_grid]], uint b [[threads_per_grid]]": "same number of components",
     "device float* a [[buffer(0)]], device float* b [[buffer(0)]]": "index 0 is repeated",
     "device float* a [[buffer(31)]]": "31 buffers at most",
-    "threadgroup float* a [[threadgroup(0)]]": "cannot bind",
+    "uint a [[sample_id]]": "cannot bind",
     "float a [[buffer(0)]]": "device or constant pointer",
 }
 
@@ -130,12 +131,13 @@ def test_an_endless_loop_is_stopped(run_snippet):
         run_snippet("while (x[i] == 0) y[i] += 1;", time_limit=0.05)
 
 
-@pytest.mark.parametrize("barrier", range(3))
+@pytest.mark.parametrize("barrier", range(2))
 def test_each_barrier_of_the_tiled_matmul_is_missed(barrier):
-    parts = with_instances("linear.metal", [("gemm", (DECODERS["q8_0"], "float"))]).split(BARRIER)
-    assert len(parts) == 4
-    source = BARRIER.join([*parts[:barrier], parts[barrier] + parts[barrier + 1], *parts[barrier + 2 :]])
-    gemm = emulator.compile_shader(source).gemm_Decoder_format_q8_0_float
+    before, gemm = with_instances("linear.metal", [("gemm", (DECODERS["q8_0", False], "float"))]).split("void gemm")
+    parts = gemm.split(BARRIER)
+    assert len(parts) == 3
+    gemm = BARRIER.join([*parts[:barrier], parts[barrier] + parts[barrier + 1], *parts[barrier + 2 :]])
+    gemm = emulator.compile_shader(f"{before}void gemm{gemm}").gemm_Run_format_q8_0_float
     data, x, y, unused = torch.zeros(4, 68, dtype=torch.uint8), torch.ones(32, 64), torch.ones(32, 4), torch.ones(1)
     shape = [32, 4, 64, 1, 1, 64, 4, 1, *8 * [0]]
     with pytest.raises(ShaderFault, match="missing barrier"):

@@ -18,8 +18,8 @@ def untouched(count, dtype):
 
 def spread(x):
     """`x` with its first axis stretched over 2^32 elements."""
-    stride = 2**32 // (len(x) - 1) + 1
-    return untouched(2**32 + x.numel(), x.dtype).as_strided(x.shape, (stride, *x.stride()[1:])).copy_(x)
+    stride = 2**32 // (len(x) - 1) // 4 * 4 + 4  # aligned, or the launchers would copy it
+    return untouched(stride * (len(x) - 1) + x.numel(), x.dtype).as_strided(x.shape, (stride, *x.stride()[1:])).copy_(x)
 
 
 def normal(*shape):

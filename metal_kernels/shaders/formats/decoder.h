@@ -1,77 +1,126 @@
-// Decodes any format. formats.py turns a declaration into a struct of calls to the readers here, for `Decoder`.
+// Decodes any format. A kernel takes `Run<Format>` or `RaggedRun<Format>` as a template argument, where `Format` is a
+// struct that formats.py writes:
+//
+//   SIZE, BYTES      a block's weights and bytes. Blocks of 16 are taken in pairs, so that a span lies in one block
+//   IN_PLACE         whether `values` come from `bytes_in_place`
+//   ZERO             what to subtract from a value
+//   HAS_MINIMUM
+//   EXACT            whether scale * value needs no rounding
+//   FOLDS            whether IN_PLACE and ZERO can be applied to the factors instead, with the same result
+//   CODEBOOK         the entries of `codebook(w)` that are worth a copy in threadgroup memory, or 0
+//   values           the values of four weights from weight `j` of a span on; in a ragged format, of one
+//   scale, minimum   the factors of weight `j` of a span
 #pragma once
-#include "formats/weights.h"
+#include "formats/readers.h"
 
-// `Width` bits from bit `position` of a block. They touch at most `Bytes` bytes, and no other byte is read.
-template <uint Width, uint Bytes>
-inline uint bits(device const uchar* block, int position) {
-  block += position >> 3;
-  const uint shift = position & 7;
-  uint word = uint(block[0]) >> shift;
-  UNROLL for (uint later = 1; later < Bytes; ++later) {
-    if (Width > 8 * later || shift + Width > 8 * later) word |= uint(block[later]) << (8 * later - shift);
+// A run's weights share their factors. A span is two runs, which often share bytes.
+constant constexpr int RUN = 16;
+constant constexpr int SPAN = 32;
+constant constexpr int QUADS = RUN / 4;
+
+// `start` is the span's first weight within its block, and `column` within its row.
+struct Span {
+  device const uchar* block;
+  uint start;
+  ulong row, column;
+};
+
+// For rows that are whole spans.
+template <typename F>
+struct Run {
+  using Format = F;
+  enum { RAGGED = 0 };
+
+  Span span;
+  uint first;
+  float scale, minimum;
+
+  static Span span_at(Weights w, ulong row, ulong column) {
+    const ulong block = row * (ulong(w.k) / F::SIZE) + column / F::SIZE;
+    return {w.data + block * F::BYTES, uint(column) & (F::SIZE - SPAN), row, column};
   }
-  return word & (~0u >> (32 - Width));
-}
 
-// Four numbers at the same place in four consecutive bytes, which may have any alignment.
-template <uint Width>
-inline uint4 four_in_bytes(device const uchar* block, int position) {
-  const uint word = as_type<uint>(uchar4(*reinterpret_cast<device const packed_uchar4*>(block + (position >> 3))));
-  return uint4(as_type<uchar4>(word >> (position & 7) & 0x01010101u * ((1u << Width) - 1)));
-}
+  // Moves on by whole blocks.
+  static void advance(thread Span& span, uint columns) {
+    span.block += columns / F::SIZE * F::BYTES;
+    span.column += columns;
+  }
 
-// Each is widened before any arithmetic, which in half may flush.
-inline float from_float32(uint code) { return as_type<float>(code); }
-inline float from_bfloat16(uint code) { return as_type<float>(code << 16); }
-inline float from_float16(uint code) { return float(as_type<half>(ushort(code))); }
-inline float from_float8_e5m2(uint code) { return from_float16(code << 8); }
-inline float from_float8_e4m3fn(uint code) {
-  return (code & 127) == 127 ? NAN : 256.0f * from_float16((code & 128) << 8 | (code & 127) << 7);
-}
+  // The run from weight `first`, 0 or RUN, of a span.
+  static Run of(Weights w, Span span, uint first) {
+    return {span, first, F::scale(w, span, first), F::minimum(w, span, first)};
+  }
 
-// The entry of a SideArray for an element of the flattened tensor. A tile's size of 0 stands for the whole axis.
-template <typename Word, long Rows, long Columns>
-inline uint array_entry(Weights w, device const uchar* array, ulong element) {
-  const long row = long(element) / w.k, rows = Rows ? Rows : w.n, columns = Columns ? Columns : w.k;
-  const long tile_row = row / w.n * ((w.n + rows - 1) / rows) + row % w.n / rows;
-  const long index = tile_row * ((w.k + columns - 1) / columns) + long(element) % w.k / columns;
-  return reinterpret_cast<device const Word*>(array)[index];
-}
+  static float4 units() { return F::IN_PLACE ? float4(1.0f, 1.0f / 256, 1.0f, 1.0f / 256) : float4(1.0f); }
 
-// bitsandbytes' arrays are bound in the order absmax, code, nested_absmax, nested_code, offset.
-inline float float_at(device const uchar* array, ulong index) {
-  return reinterpret_cast<device const float*>(array)[index];
-}
+  // Four weights with the reference's bits.
+  template <typename Codebook>
+  float4 exact_quad(Codebook codebook, uint quad) const thread {
+    const float4 values = F::values(codebook, span, first + 4 * quad) * units() - float(F::ZERO);
+    return F::EXACT ? fma(values, float4(scale), float4(-minimum)) : values * scale - minimum;
+  }
 
-inline float absmax(Weights w, ulong element) {
-  const ulong block = element >> w.block_shift;
-  if (!w.nested_shift) return float_at(w.sides[0], block);
-  // Two roundings, as in bitsandbytes: common.h turns fusing off.
-  return float_at(w.sides[3], w.sides[0][block]) * float_at(w.sides[2], block >> w.nested_shift) + float_at(w.sides[4], 0);
-}
+  // The same numbers in fewer instructions. A zero may have the other sign, and an Inf be a NaN.
+  template <typename Codebook>
+  float4 quad(Codebook codebook, uint quad) const thread {
+    if (!F::FOLDS) return exact_quad(codebook, quad);
+    const float offset = F::ZERO != 0 ? float(F::ZERO) * scale : minimum;
+    return fma(F::values(codebook, span, first + 4 * quad), scale * units(), float4(-offset));
+  }
 
-template <typename Format>
-struct Decoder {
-  static Run decode(Weights w, ulong first, int count) {
-    Run run = {};
-    // A flat format's rows need not be whole blocks, so a run may be short, or lie in two blocks.
-    if (Format::FLAT && (first % RUN || count < RUN)) {
-      for (int i = 0; i < count; ++i) {
-        const ulong element = first + i;
-        device const uchar* block = w.data + element / Format::SIZE * Format::BYTES;
-        const int index = int(element % Format::SIZE);
-        run.quads[i / 4][i % 4] = Format::value(w, block, index) * Format::scale(w, block, index, element);
+  // `sum` plus the run's product with `inputs`. The factors are applied once, and not to each weight.
+  template <typename Codebook>
+  float add_product(Codebook codebook, thread const float4* inputs, float sum) const thread {
+    float2 products = -0.0f;  // of the even and the odd weights
+    float total = -0.0f;
+    UNROLL for (uint quad = 0; quad < QUADS; ++quad) {
+      const float4 values = F::values(codebook, span, first + 4 * quad);
+      UNROLL for (uint i = 0; i < 4; ++i) {
+        products[i & F::IN_PLACE] = fma(values[i], inputs[quad][i], products[i & F::IN_PLACE]);
+        total += inputs[quad][i];
       }
-      return run;
     }
-    device const uchar* block = w.data + first / Format::SIZE * Format::BYTES;
-    const int start = int(uint(first) & (Format::SIZE - RUN));
-    const float4 scale = Format::scale(w, block, start, first), minimum = Format::minimum(w, block, start, first);
-    UNROLL for (int quad = 0; quad < QUADS; ++quad) {
-      const float4 values = Format::values(w, block, start + 4 * quad);
-      run.quads[quad] = Format::EXACT ? fma(values, scale, -minimum) : values * scale - minimum;
-    }
-    return run;
+    float product = fma(products.y, units().y, products.x);
+    if (F::ZERO != 0) product = fma(-float(F::ZERO), total, product);
+    return fma(scale, product, F::HAS_MINIMUM ? fma(-minimum, total, sum) : sum);
+  }
+};
+
+// For rows of any length, which may start within a block. It finds each weight by itself, and gives 0 past the row.
+template <typename F>
+struct RaggedRun {
+  using Format = F;
+  enum { RAGGED = 1 };
+
+  Weights w;
+  ulong row, column;
+
+  static Span span_at(Weights w, ulong row, ulong column) { return {w.data, 0, row, column}; }
+  static void advance(thread Span& span, uint columns) { span.column += columns; }
+  static RaggedRun of(Weights w, Span span, uint first) { return {w, span.row, span.column + first}; }
+
+  template <typename Codebook>
+  float weight(Codebook codebook, ulong i) const thread {
+    if (column + i >= ulong(w.k)) return 0.0f;
+    const ulong element = row * w.k + column + i;
+    const uint j = uint(element % SPAN);
+    const Span span = {w.data + element / SPAN * F::BYTES, 0, row, column + i};
+    return (F::values(codebook, span, j) - float(F::ZERO)) * F::scale(w, span, j) - F::minimum(w, span, j);
+  }
+
+  template <typename Codebook>
+  float4 exact_quad(Codebook codebook, uint quad) const thread {
+    float4 weights;
+    for (uint i = 0; i < 4; ++i) weights[i] = weight(codebook, 4 * quad + i);
+    return weights;
+  }
+
+  template <typename Codebook>
+  float4 quad(Codebook codebook, uint quad) const thread { return exact_quad(codebook, quad); }
+
+  template <typename Codebook>
+  float add_product(Codebook codebook, thread const float4* inputs, float sum) const thread {
+    for (uint i = 0; i < RUN; ++i) sum = fma(weight(codebook, i), inputs[i / 4][i % 4], sum);
+    return sum;
   }
 };

@@ -1,19 +1,8 @@
-// What a format's decoder reads and returns. A decoder is a struct with one function:
-//
-//   static Run decode(Weights w, ulong first, int count)
-//
-// It gives `count` weights from element `first` of the flattened tensor, and zeros after them.
+// The buffers that hold packed weights.
 #pragma once
 #include "common.h"
 
-// No format has fewer weights to a scale.
-constant constexpr int RUN = 16;
-constant constexpr int QUADS = RUN / 4;
 constant constexpr int SIDES = 5;
-
-struct Run {
-  float4 quads[QUADS];
-};
 
 // The shape of a matrix, and the base-2 logarithms of an Absmax's block sizes. `nested_shift` is 0 for plain scales.
 struct WeightSizes {
@@ -37,9 +26,6 @@ struct Weights {
   device const uchar* w_side3 [[buffer(4)]], \
   device const uchar* w_side4 [[buffer(5)]], \
   constant WeightSizes& w_sizes [[buffer(6)]]
-#define BOUND_WEIGHTS                                                                 \
+#define BOUND_WEIGHTS                                                                  \
   Weights{w_data, {w_side0, w_side1, w_side2, w_side3, w_side4}, w_sizes.n, w_sizes.k, \
           uint(w_sizes.block_shift), uint(w_sizes.nested_shift)}
-
-// How many weights of a row of `length` the run at `start` holds.
-inline int run_length(long start, long length) { return int(min(length - start, long(RUN))); }
