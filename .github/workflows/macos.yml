@@ -1,4 +1,4 @@
-# GitHub's Macs have no GPU that these shaders can use, so this checks Apple's compiler and the emulator, not MPS.
+# Checks the shaders with Apple's compiler, runs them in the emulator, and tries them on the runner's virtual GPU.
 name: macOS
 
 on:
@@ -11,8 +11,15 @@ permissions:
 
 jobs:
   metal:
-    runs-on: macos-15
-    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # torch compiles as Metal 3.1 on macOS 14, as 3.2 on macOS 15 and as 4.0 on macOS 26.
+        include:
+          - { runner: macos-15, standards: metal3.1 metal3.2 }
+          - { runner: macos-26, standards: metal4.0 }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -22,10 +29,11 @@ jobs:
       - name: Write out every instantiation of every shader
         run: ./run python -m lowbit.metal_kernels.export build/shaders
 
-      # torch compiles as Metal 3.1 on macOS 14 and as 3.2 on macOS 15, without fast math.
-      - name: Compile them with Apple's compiler
+      # Since Xcode 26 the compiler is a separate download.
+      - name: Compile them with Apple's compiler, without fast math as torch does
         run: |
-          for standard in metal3.1 metal3.2; do
+          xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
+          for standard in ${{ matrix.standards }}; do
             for shader in build/shaders/*.metal; do
               xcrun -sdk macosx metal -std=$standard -fno-fast-math -Wall "$shader" -o "${shader%.metal}.metallib"
             done
@@ -33,3 +41,18 @@ jobs:
 
       - name: Run them in the emulator
         run: ./run pytest tests/metal_kernels
+
+      # Not yet required, since torch has had allocation failures on virtual GPUs.
+      - name: Run the conformance suite on the GPU
+        continue-on-error: true
+        timeout-minutes: 20
+        run: |
+          ./run python -c "import torch; assert torch.backends.mps.is_available(), 'The runner has no GPU for torch.'"
+          ./run lowbit conform --backend metal --jobs 1 --json build/conformance.json
+
+      - uses: actions/upload-artifact@v4
+        with:
+          name: conformance-${{ matrix.runner }}
+          path: |
+            build/conformance.json
+            failures
