@@ -46,6 +46,9 @@ def bench(
     ggml: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds libggml-cuda.so.")] = None,
     model: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_MODEL_HELP)] = None,
     llama_cpp: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds llama-bench.")] = None,
+    counts: Annotated[bool, typer.Option("--metal-counts", help="Count the Metal kernels' work. No GPU.")] = False,
+    llama_cpp_source: Annotated[Path | None, typer.Option(metavar="DIR", help="Count llama.cpp's too.")] = None,
+    mlx_source: Annotated[Path | None, typer.Option(metavar="DIR", help="Count MLX's too.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also plot linear's speed by rows.")] = None,
 ) -> None:
@@ -63,6 +66,12 @@ def bench(
     if (op or backend) and (suite or targets or ggml or plot):
         refuse("--op and --backend time ops and not suites, so they take no --suite, --targets, --ggml or --plot.")
     check_writable("--json", json)
+    if counts and (suite or shape or op or backend or targets or ggml or model or llama_cpp or plot):
+        refuse("--metal-counts takes only --format, --rows, --llama-cpp-source, --mlx-source and --json.")
+    if counts:
+        return _count(options, llama_cpp_source, mlx_source, json)
+    if llama_cpp_source or mlx_source:
+        refuse("--llama-cpp-source and --mlx-source need --metal-counts.")
     check_writable("--plot", plot)
     if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         refuse(f"--plot is {plot}, but must end in .png, .svg or .pdf.")
@@ -98,6 +107,22 @@ def bench(
             plot_linear(plotted, versions["card"], plot)
     if not all_ran:
         raise typer.Exit(1)
+
+
+def _count(options: Options, llama_cpp: Path | None, mlx: Path | None, json: Path | None) -> None:
+    from lowbit.bench import metal_counts
+
+    with refusing_bad_input(), error_console.status("Counting"):
+        try:
+            counts = list(metal_counts.run(metal_counts.implementations(llama_cpp, mlx), options.formats, options.rows))
+        except (WrongResult, SyntaxError) as error:
+            error_console.out(f"FAIL: {error}")
+            raise typer.Exit(1) from None
+    for counted in metal_counts.tables(counts):
+        console.print(counted)
+    say("These are counts, not speeds. Instructions, stack and registers are those of an NVIDIA GPU.")
+    if json is not None:
+        write_json(json, metal_counts.to_json(counts, _versions(None)))
 
 
 def _device(suites: Sequence[str]) -> str:

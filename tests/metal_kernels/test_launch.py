@@ -56,6 +56,12 @@ def test_a_kernel_too_large_for_the_gpus_registers_is_refused(mps):
         mk.softmax_topk(mps.place(torch.ones(4)), 2)
 
 
+def test_fast_math_draws_a_warning(mps, monkeypatch):
+    monkeypatch.setenv("PYTORCH_MPS_FAST_MATH", "1")
+    with pytest.warns(UserWarning, match="PYTORCH_MPS_FAST_MATH"):
+        mk.softmax_topk(mps.place(torch.ones(4)), 2)
+
+
 def test_tensors_on_two_devices_are_refused(mps):
     with pytest.raises(ValueError, match="positions is on cpu, but x is on mps"):
         mk.tail_rope(mps.place(torch.ones(1, 1, 1, 2)), torch.tensor([0]), torch.ones(1))
@@ -64,6 +70,13 @@ def test_tensors_on_two_devices_are_refused(mps):
 def test_a_grid_beyond_32_bit_positions_is_refused():
     with pytest.raises(ValueError, match=r"rmsnorm_rope: .* an axis ends at 2\^32"):
         mk.rmsnorm_rope(torch.ones(1, 2**32, 1, 0), None, torch.tensor(0), torch.ones(0))
+
+
+def test_more_features_than_the_loops_count_are_refused():
+    k = 2**31 + 32
+    w = QuantizedTensor("q8_0", (1, k), {"data": torch.zeros(1, 1, dtype=torch.uint8).expand(1, k // 32 * 34)}, 32)
+    with pytest.raises(ValueError, match=r"at most 2\^31"):
+        mk.linear(torch.zeros(1).expand(1, k), w)
 
 
 def test_blocks_at_an_odd_address_decode():
@@ -114,5 +127,6 @@ def test_the_benchmark_refuses_without_mps(monkeypatch):
 def test_the_benchmark_checks_and_times_both_sides(mps, monkeypatch):
     monkeypatch.setattr(metal_bench, "ATTENTION_SHAPES", [(1, 5, 2, 8)])
     monkeypatch.setattr(metal_bench, "CALLS_PER_BURST", 1)
+    monkeypatch.setattr(metal_bench, "_mlx", lambda: None)
     rows = list(metal_bench.run(Options(formats=["q4_0"], rows=[2], shapes=[(4, 64)])))
     assert [(row.op, *row.device_us) for row in rows] == [(op, "lowbit", "torch") for op in ("linear", "attention")]
