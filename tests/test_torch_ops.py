@@ -1,5 +1,6 @@
 """The kernels as torch ops. Triton's interpreter is slow, so without a GPU most of this runs on emulated Metal."""
 
+import importlib
 import inspect
 import math
 import pickle
@@ -15,10 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lowbit import FORMATS, QuantizedTensor, ops, ref
 from lowbit.bench.weights import random_weights
 from lowbit.frameworks import torch_gradients
-from lowbit.nn.backends import kernels_for
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-kernels = kernels_for(torch.empty(0, device=DEVICE), "triton" if DEVICE == "cuda" else "metal")
+kernels = importlib.import_module("lowbit.triton_kernels" if DEVICE == "cuda" else "lowbit.metal_kernels")
 
 
 @pytest.fixture(autouse=True)

@@ -41,8 +41,8 @@ class TritonBackend(TorchBackend):
                 signature = None
             if signature is None or (found := plans.get(signature)) is None:
                 found = self._plan(op, implementation, out, values[1:], tensors := [])
-                addresses = [tensor.data_ptr() for tensor in tensors]
-                if signature is not None:
+                described, addresses = len(addresses), [tensor.data_ptr() for tensor in tensors]
+                if signature is not None and described == len(tensors):  # they differ if a flag was given as a tensor
                     plans[signature] = found
                     if len(plans) > MAX_PLANS:
                         plans.popitem(last=False)

@@ -74,7 +74,7 @@ class TorchBackend:
             inputs = [(name, x) for name, x in tensors if not (name == op.in_place and _same_elements(x, out))]
             check_writable(op.name, "out", out, inputs)
         for name, tensor in tensors:
-            if _is_mutated(op, name):
+            if op.mutates and _is_mutated(op, name):
                 check_writable(op.name, name, tensor, [other for other in tensors if other[0] != name])
 
     def _define(self, op: Op[...], eager: Function) -> Function:

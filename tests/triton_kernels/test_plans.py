@@ -111,6 +111,12 @@ def test_another_layout_dtype_or_option_is_another_signature(function, device):
     check(function, wide[:8], b, np.float32(5))
 
 
+def test_a_flag_given_as_a_tensor_is_read_on_every_call(device):
+    logits = torch.zeros(1, 4, device=device)
+    for flag, weight in ((True, 0.5), (False, 0.25)):
+        assert tk.softmax_topk(logits, 2, renormalize=torch.tensor(flag))[0].tolist() == [[weight] * 2]
+
+
 def test_out_is_checked_on_a_cached_plan_too(function, device):
     a, b = torch.randn(2, 8, device=device)
     check(function, a, b, out=torch.empty(4, device=device))

@@ -33,6 +33,7 @@ from lowbit.triton_kernels.flash.rows import (
 from lowbit.triton_kernels.ptx.hopper import rounded_pair
 from lowbit.triton_kernels.ptx.intrinsics import INF, is_finite, rescale_if_needed, wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
+from lowbit.triton_kernels.runtime.triton_private import reinterpret_shared, tma_load
 
 STAGES = gl.constexpr(SPECIALISED["stages"])
 GROUP_ROWS = gl.constexpr(SPECIALISED["rows"] // 2)
@@ -140,7 +141,7 @@ def _producer(work: gl.tuple, k: gl.tensor, v: gl.tensor, v_loaded: gl.tensor, C
 @gluon.jit
 def _subtiles(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """16 keys by 64 channels each. A tile is stored in panels of 64 channels, and is swizzled only within a key."""
-    return tile._reinterpret(tile.dtype, [tile.numel // 1024, 16, 64], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    return reinterpret_shared(tile, tile.dtype, [tile.numel // 1024, 16, 64], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @gluon.jit
@@ -280,7 +281,7 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
 def _fill(ring: Ring, step: gl.tensor, source: gl.tensor, cta: Work, at: gl.tensor, done: gl.tensor) -> None:
     mbarrier.wait(ring.free.index(step % STAGES), step // STAGES & 1 ^ 1)  # the first wait on a stage passes at once
     mbarrier.expect(done, source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [cta.b, at, cta.kv_head, 0], done, ring.tiles.index(step % STAGES))
+    tma_load(source, [cta.b, at, cta.kv_head, 0], done, ring.tiles.index(step % STAGES))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from lowbit.triton_kernels.runtime.triton_private import TensorHandle, builder
+from lowbit.triton_kernels.runtime.triton_private import LOAD_OPTIONS, TensorHandle, builder
 
 Compute = Callable[..., Any]
 Rule = Callable[..., Compute | None]
@@ -108,7 +108,7 @@ def _load(result: tl.tensor, pointer: tl.tensor, *options: Any, **named: Any) ->
     def load(addresses: np.ndarray, *rest: Any) -> np.ndarray:
         pointers = TensorHandle(addresses if addresses.shape == shape else addresses + zeros, dtype)
         live = TensorHandle(everywhere if mask is None else np.logical_and(everywhere, rest[0]), tl.int1)
-        return builder.create_masked_load(pointers, live, others, None, None, False).data
+        return builder.create_masked_load(pointers, live, others, *LOAD_OPTIONS).data
 
     return load
 

@@ -1,5 +1,6 @@
 """The only module that imports Triton's private names. Check it first when a new Triton is released."""
 
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language import shared_memory_descriptor
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
@@ -16,7 +19,7 @@ from lowbit.triton_kernels.runtime.plan import Launch
 VERSION = ".".join(triton.__version__.split(".")[:2])
 # Both kinds of shortcut could go wrong silently, so each is taken only on the versions where its tests have passed.
 RAN_ON_GPU = VERSION in ("3.6",)
-INTERPRETER_SHORTCUTS = VERSION in ("3.6", "3.7")
+INTERPRETER_SHORTCUTS = VERSION in ("3.6", "3.7", "3.8", "3.9")
 
 # Interpreting patches triton.language for the whole process, so nothing may compile meanwhile.
 LANGUAGE_LOCK = threading.RLock()
@@ -25,6 +28,12 @@ TensorHandle, InterpretedFunction = interpreter.TensorHandle, interpreter.Interp
 builder, semantic = interpreter.interpreter_builder, interpreter.interpreter_semantic
 patch_language, to_interpreter_value = interpreter._patch_lang, interpreter._implicit_cvt
 numpy_dtype_of, unwrap_constexpr = interpreter._get_np_dtype, triton.language.core._unwrap_if_constexpr
+# What `create_masked_load` takes after `other`: cache hints, whose number varies, and `is_volatile`.
+LOAD_OPTIONS = (None,) * (len(inspect.signature(builder.create_masked_load).parameters) - 3)
+
+# Gluon is experimental, and has renamed these.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+reinterpret_shared = getattr(shared_memory_descriptor, "reinterpret", None) or shared_memory_descriptor._reinterpret
 
 _binders: dict[int, tuple[JITFunction, Callable[..., Any]]] = {}
 _kernels: dict[tuple[Any, ...], Any] = {}
@@ -67,6 +76,7 @@ def _backend(capability: int) -> Any:
 def _compile(launch: Launch, capability: int, *bound: Any) -> Any:
     kernel, backend = launch.kernel, _backend(capability)
     constants = {
+        "enable_fp_fusion": True,  # the default is to change in a later Triton
         "debug": bool(kernel.debug or triton.knobs.runtime.debug),
         "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
     }
