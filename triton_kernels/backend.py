@@ -25,6 +25,7 @@ from lowbit.triton_kernels.runtime.torch_executor import TorchPlan
 MAX_PLANS = 256
 
 _TENSORS = (Tensor, torch.nn.Parameter)
+_BYTES = torch.uint8
 _SCALARS = frozenset({bool, int, float, str, torch.dtype})
 
 
@@ -89,14 +90,14 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], addr
             arrays = value.arrays
             key += value.format, value.shape, value.block_size, value.nested_block_size, *arrays
             for array in arrays.values():
-                if type(array) not in _TENSORS or not array.is_contiguous():
+                if type(array) not in _TENSORS or not array.is_contiguous() or not (address := array.data_ptr()):
                     return False
-                if not (address := array.data_ptr()) or array.is_neg():
+                if (dtype := array.dtype) is not _BYTES and array.is_neg():
                     return False
                 addresses.append(address)
-                key += array.dtype, array.get_device(), address & 15
+                key += dtype, array.get_device(), address & 15
             tensors += arrays.values()
-            key += arrays["data"].nbytes, arrays["data"].device
+            key += (data := arrays["data"]).nbytes, data.is_cuda
         elif kind is tuple or kind is list:
             key += list, len(value)
             if not _describe(value, key, tensors, addresses):

@@ -95,12 +95,13 @@ class TorchBackend:
                 raise ValueError(f"{name}: out must have the result's shape and dtype.")
             return out.copy_(results)
 
-        def call(out: Tensor | None, *arguments: Any) -> Any:
+        def call(*values: Any) -> Any:
+            out, arguments = values[0], values[1:]
             if is_compiling():
                 return dispatch(out, arguments)
             if forward_ad._current_level >= 0:
                 map_arrays(functools.partial(_refuse_tangent, name), arguments)
-            needs_grad = grad_enabled() and _requires_grad((out, *arguments))
+            needs_grad = grad_enabled() and _requires_grad(values)
             if dispatch_modes() or (needs_grad and out is not None):
                 self.check(op, arguments, out, "meta")  # before the dispatcher refuses an argument in its own words
                 if out is not None:
@@ -108,7 +109,7 @@ class TorchBackend:
                 return dispatch(out, arguments)
             if needs_grad:
                 return differentiable(functools.partial(eager, None, *arguments), arguments)
-            results = eager(out, *arguments)
+            results = eager(*values)
             if out is not None:
                 increment_version(out)  # or autograd would not notice that a tensor it has saved was overwritten
             elif op.mutates:

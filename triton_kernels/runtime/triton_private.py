@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -57,16 +57,16 @@ def compile_launch(launch: Launch, capability: int, device: int | None = None) -
     return compiled, tuple(values.values())
 
 
-def starter(compiled: Any, grid: tuple[int, ...], bind: Callable[[Any], Sequence[Any]]) -> Callable[..., None]:
+def starter(compiled: Any, grid: tuple[int, ...], bind: Callable[[Any], tuple[Any, ...]]) -> Callable[..., None]:
     """A function `(addresses, stream, ...)` that starts the kernel on the parameter values `bind(addresses)`."""
     launcher = compiled.run  # this loads the module, which sets `function`
     if not RAN_ON_GPU or launcher.global_scratch_size or launcher.profile_scratch_size:
         public = compiled[grid]
-        return lambda addresses, stream, *_: public(*bind(addresses), stream=stream)
+        return lambda addresses, stream, _=None: public(*bind(addresses), stream=stream)
     # Straight to the launcher's C function, without scratch memory or hooks.
     start, flags = launcher.launch, (launcher.launch_cooperative_grid, launcher.launch_pdl)
-    fixed = compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None
-    return lambda addresses, stream, *_: start(*grid, stream, *fixed, *bind(addresses))
+    (x, y, z), fixed = grid, (compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None)
+    return lambda addresses, stream, _=None: start(*(x, y, z, stream) + fixed + bind(addresses))
 
 
 def _backend(capability: int) -> Any:
