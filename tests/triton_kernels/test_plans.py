@@ -182,7 +182,7 @@ def test_tritons_public_launch_gives_the_same_bits(monkeypatch):
         return tk.linear(x[:1], w), tk.linear(x[:16], w), tk.linear(x, w), tk.attention(q, q, q)
 
     direct = results()
-    monkeypatch.setattr(triton_private, "RAN_ON_GPU", False)
+    monkeypatch.setattr(triton_private, "DIRECT_LAUNCH", False)
     clear_caches()
     torch.testing.assert_close(results(), direct, rtol=0, atol=0)
 

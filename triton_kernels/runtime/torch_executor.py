@@ -102,7 +102,7 @@ class TorchPlan(Plan):
         return self._steps
 
     def _prepare_step(self, step: Launch | Copy | Gemm) -> Step:
-        if self._cuda is None and not self.interpreted:
+        if self._cuda is None and not self.interpreted:  # under `compile_only`
             kernels = [triton_private.compile_launch(step, self.gpu.capability)[0]] if isinstance(step, Launch) else []
             return lambda *_: COMPILED.get().extend(kernels)
         if isinstance(step, Launch):
@@ -112,7 +112,7 @@ class TorchPlan(Plan):
         return lambda _, __, tensors: _copy(step, tensors) if isinstance(step, Copy) else _gemm_on_cpu(step, tensors)
 
     def _load(self, launch: Launch) -> Step:
-        if (launch.extra_shared or launch.cluster > 1) and not triton_private.RAN_ON_GPU:
+        if (launch.extra_shared or launch.cluster > 1) and not triton_private.DIRECT_LAUNCH:
             _check_launch_options(self.device)
         compiled, values = triton_private.compile_launch(launch, self.gpu.capability, self._cuda)
         return triton_private.starter(compiled, launch.grid, _binder(values, len(self.buffers)))

@@ -17,8 +17,9 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from lowbit.triton_kernels.runtime.plan import Launch
 
 VERSION = ".".join(triton.__version__.split(".")[:2])
-# Both kinds of shortcut could go wrong silently, so each is taken only on the versions where its tests have passed.
-RAN_ON_GPU = VERSION in ("3.6",)
+# Both kinds of shortcut could go wrong silently, so each is taken only on versions where its tests have passed.
+# Those of DIRECT_LAUNCH need a GPU.
+DIRECT_LAUNCH = VERSION in ("3.6",)
 INTERPRETER_SHORTCUTS = VERSION in ("3.6", "3.7", "3.8", "3.9")
 
 # Interpreting patches triton.language for the whole process, so nothing may compile meanwhile.
@@ -60,7 +61,7 @@ def compile_launch(launch: Launch, capability: int, device: int | None = None) -
 def starter(compiled: Any, grid: tuple[int, ...], bind: Callable[[Any], tuple[Any, ...]]) -> Callable[..., None]:
     """A function `(addresses, stream, ...)` that starts the kernel on the parameter values `bind(addresses)`."""
     launcher = compiled.run  # this loads the module, which sets `function`
-    if not RAN_ON_GPU or launcher.global_scratch_size or launcher.profile_scratch_size:
+    if not DIRECT_LAUNCH or launcher.global_scratch_size or launcher.profile_scratch_size:
         public = compiled[grid]
         return lambda addresses, stream, _=None: public(*bind(addresses), stream=stream)
     # Straight to the launcher's C function, without scratch memory or hooks.
