@@ -9,6 +9,7 @@ from torch import Tensor
 from lowbit.tensor import QuantizedTensor
 
 _TENSORS = (Tensor, torch.nn.Parameter)
+_BYTES = torch.uint8
 _SCALARS = frozenset({bool, int, float, str, torch.dtype})
 
 
@@ -27,16 +28,18 @@ def describe_call(values: Iterable[Any], key: list[Any], tensors: list[Tensor], 
         elif kind in _SCALARS:
             key += kind, value
         elif kind is QuantizedTensor:
-            key += value.format, value.shape, value.block_size, value.nested_block_size, *value.arrays
-            for array in value.arrays.values():
-                if type(array) not in _TENSORS or not array.is_contiguous():
+            # A model's weights are read on every call, so this takes the few facts that, with the format, fix a layout.
+            arrays = value.arrays
+            key += value.format, value.shape, value.block_size, value.nested_block_size, *arrays
+            for array in arrays.values():
+                if type(array) not in _TENSORS or not array.is_contiguous() or not (address := array.data_ptr()):
                     return False
-                if not (address := array.data_ptr()) or array.is_neg():
+                if (dtype := array.dtype) is not _BYTES and array.is_neg():
                     return False
-                tensors.append(array)
                 addresses.append(address)
-                key += array.nbytes, array.dtype, array.get_device(), address & 15
-            key.append(array.device)
+                key += dtype, array.get_device(), address & 15
+            tensors += arrays.values()
+            key += (data := arrays["data"]).nbytes, data.is_cuda
         elif kind is tuple or kind is list:
             key += list, len(value)
             if not describe_call(value, key, tensors, addresses):

@@ -202,7 +202,7 @@ def _check_launch_options(device: torch.device) -> None:
         return
     plan, report = TorchPlan(device), torch.zeros(3, dtype=torch.int32, device=device)
     expected = add_probe(plan, plan.add_input(report, []))
-    (launch,) = plan.steps
+    (launch,) = (step for step in plan.steps if isinstance(step, Launch))
     compiled, values = triton_private.compile_launch(launch, plan.gpu.capability, device.index)
     stream = torch.cuda.current_stream(device).cuda_stream
     triton_private.starter(compiled, launch.grid, lambda address: (address, *values[1:]))(report.data_ptr(), stream)
