@@ -10,11 +10,14 @@ from jaxtyping import Array, Float
 from lowbit import ops
 
 
+def logit(gate: Float[Array, "..."], activation: str) -> Float[Array, "..."]:
+    """Both activations are `gate · sigmoid(logit)`. Unlike GELU's usual 1 + tanh, a sigmoid does not cancel."""
+    return gate if activation == "silu" else 2 * math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)
+
+
 @functools.partial(jax.jit, static_argnames="activation")
 def formula(gate: Float[Array, "..."], up: Float[Array, "..."], activation: str) -> Float[Array, "..."]:
-    # GELU's (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel where the gate is negative.
-    logit = gate if activation == "silu" else 2 * math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)
-    return gate / (1 + jnp.exp(-logit)) * up
+    return gate / (1 + jnp.exp(-logit(gate, activation))) * up
 
 
 @ops.gated_activation.implement("ref")

@@ -1,0 +1,81 @@
+"""`joint_linear`. Each matrix's columns have the bound of `linear`, under any rounding that it permits."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from lowbit import ops
+from lowbit.conformance.draw import Draw
+from lowbit.conformance.op import Arguments, Expected, register_cases
+from lowbit.conformance.ops.linear import REGIMES, _operands, _permitted
+from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.conformance.plain import Plain
+from lowbit.formats import FORMATS
+from lowbit.tensor import QuantizedTensor
+
+# The rows of each matrix. Triton gives one launch to neighbours of one format whose rows are a multiple of 128.
+WHOLE_TILES = ((128, 128), (128, 128, 128), (256, 128), (128, 128, 5))
+RAGGED = ((33, 7, 1), (5,), (4, 0, 9), (64, 16), (3, 128, 128))
+OTHER_FORMATS = ("q4_k", "q6_k", "q4_0", "q8_0", "nf4", "int8")
+
+
+def cases(draw: Draw) -> Arguments:
+    (dtypes, batches, _), ragged = draw.in_turn(*REGIMES), draw.in_turn(False, True)
+    kind, has_biases = draw.in_turn("exact", "finite", "non-finite"), draw.in_turn(False, True)
+    batch, dtype, rows = draw.one_of(*batches), draw.one_of(*dtypes), draw.one_of(*RAGGED if ragged else WHOLE_TILES)
+    k = whole_blocks(draw.format, draw.one_of(23, 96, 1040) if ragged else draw.one_of(256, 256, 512))
+    if ragged and draw.chance(0.15):
+        batch, rows, k = draw.one_of(((0,), rows, k), (batch, (0, 0), k), (batch, rows, 0))
+    x, first = _operands(draw, batch, (rows[0], k), dtype, kind)
+    weights = [first]
+    for n in rows[1:]:
+        source = _in_another_format(draw) if draw.chance(0.6 if ragged else 0.1) else draw
+        weights.append(draw_weights(source, (n, k), "exact" if kind == "exact" else "typical"))
+    if not has_biases:
+        return {"x": x, "weights": weights}
+    texture, own_dtypes = "integers" if kind == "exact" else None, draw.chance(0.3)
+    biases = [
+        draw.floats([n], None if own_dtypes else dtype, texture=texture, scale=2**-4, non_finite=spoilt)
+        for n in rows
+        for spoilt in [kind == "non-finite" and n > 8]
+    ]
+    return {"x": x, "weights": weights, "biases": biases}
+
+
+def _in_another_format(draw: Draw) -> Draw:
+    """The same stream. The format's blocks divide those of the case's own, in which the shrinker cuts."""
+    block, other = whole_blocks(draw.format, 1), copy.copy(draw)
+    fitting = [name for name in OTHER_FORMATS if name != draw.format and block % whole_blocks(name, 1) == 0]
+    other.format = draw.one_of(*fitting)
+    return other
+
+
+def expect(
+    x: np.ndarray, weights: Sequence[QuantizedTensor], biases: Sequence[np.ndarray] | None = None
+) -> list[tuple[Expected]]:
+    def side_by_side(layers: tuple[Expected, ...]) -> Expected:
+        value, *rest = (
+            np.concatenate([np.broadcast_to(getattr(layer, part), layer.value.shape) for layer in layers], axis=-1)
+            for part in ("value", "bound", "non_finite", "unspecified")
+        )
+        return Expected(value, x.dtype, rest[0], rest[1], rest[2])
+
+    permitted = [_permitted(x, w, bias) for w, bias in zip(weights, biases or [None] * len(weights))]
+    return [(side_by_side(layers),) for layers in itertools.product(*permitted)]
+
+
+def plain(given: Plain) -> Arguments:
+    """The rows are shared as between Q, K and V with four query heads to a KV head."""
+    n, k = given.shape
+    rows = n, max(n // 4, 1), max(n // 4, 1)
+    return {
+        "x": given.normal(given.rows, k),
+        "weights": [given.weights(n, k) for n in rows],
+        "biases": [given.normal(n) for n in rows] if given.options else None,
+    }
+
+
+AXES = {"x": "outer rows k", "weights": "n k", "biases": "n"}
+register_cases(ops.joint_linear, cases, expect, count=2, formats=FORMATS, axes=AXES, plain=plain, tiled={"x": 0})
