@@ -43,6 +43,13 @@ def qkv():
     return floats(2, 3, 4, 16), floats(2, 5, 2, 16), floats(2, 5, 2, 8)
 
 
+def cache_arguments():
+    """Q, K and V are slices of one projection, and the cache is stored as [batch, heads, capacity, dim]."""
+    q, k, v = (part.unflatten(-1, (-1, 8)) for part in floats(2, 3, 64).split([32, 16, 16], dim=-1))
+    keys, values = (floats(2, 2, 5, 8).transpose(1, 2) for _ in "kv")
+    return q, k, v, keys, values, integers(4, -1, 0), integers(1, 7, 90), floats(3)
+
+
 CALLS = {
     "dequantize": lambda: ((weights(6, 64),), {"rows": integers([5, 0])}),
     "quantize": lambda: ((floats(3, 70), "nf4"), {"nested": True}),
@@ -55,6 +62,15 @@ CALLS = {
         (floats(3, 2, 64), weights(3, 6, 64, format="q8_0"), integers([0, 2], [-1, 2], [3, 0])),
         {},
     ),
+    "joint_linear": lambda: ((floats(2, 3, 64), [weights(6, 64), weights(2, 64, format="q8_0")]), {}),
+    "joint_linear biases": lambda: (
+        (floats(64), [weights(128, 64, format="q8_0") for _ in "ab"], [floats(128), floats(128)]),
+        {},
+    ),
+    "add_rmsnorm": lambda: ((floats(2, 3, 10), floats(2, 3, 10), floats(10)), {"eps": 0.1, "weight_offset": 1}),
+    "add_rmsnorm alone": lambda: ((floats(3, 10), None, floats(10)), {}),
+    "gated_activation": lambda: (floats(2, 3, 20).chunk(2, dim=-1), {"activation": "gelu_tanh"}),
+    "rope_into_cache": lambda: (cache_arguments(), {"k_weight": floats(8), "scale": 0.5}),
     "tail_rope": lambda: ((floats(2, 3, 2, 10), integers(1, 7, 90), floats(3)), {"inverse": True}),
     "rmsnorm_rope": lambda: (
         (floats(2, 3, 2, 10), floats(10), integers(1, 7, 90), floats(3)),
@@ -146,6 +162,16 @@ def test_out_is_filled_in_a_compiled_function():
     assert_same(buffer, expected)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_views_of_one_projection_go_into_a_transposed_cache(compiled):
+    function, args, named = example("rope_into_cache")
+    expected = ref.rope_into_cache(*(x.cpu().clone() for x in args), **named | {"k_weight": named["k_weight"].cpu()})
+    function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    q, _, _ = function(*args, **named)
+    for ours, wanted in zip((q, *args[3:5]), expected):
+        np.testing.assert_allclose(ours.cpu(), wanted, rtol=1e-5, atol=1e-5)
+
+
 def test_autograd_notices_a_write_through_out():
     logits = floats(3, 8)
     loss = (floats(3, 8, requires_grad=True) * logits).sum()
@@ -210,7 +236,16 @@ def test_tail_rope_does_not_hide_a_gradient_that_has_overflowed():
 
 
 @pytest.mark.parametrize(
-    "case", ["softmax_topk", "softmax_topk_dense", "attention", "attention_partial", "merge_attention"]
+    "case",
+    [
+        "softmax_topk",
+        "softmax_topk_dense",
+        "attention",
+        "attention_partial",
+        "merge_attention",
+        "joint_linear",
+        "add_rmsnorm",
+    ],
 )
 @pytest.mark.parametrize("compiled", [False, True])
 def test_an_op_without_a_gradient_says_so_in_the_backward_pass(case, compiled):

@@ -12,8 +12,10 @@ from lowbit.tensor import QuantizedTensor
 def joint_linear(x: Array, weights: Sequence[QuantizedTensor], biases: Sequence[Array] | None = None) -> Spec:
     """`linear` with each of `weights`, side by side along the last axis. Their formats may differ."""
     check_array("joint_linear", "x", x, FLOATS)
-    if not isinstance(weights, list | tuple) or not weights:
+    if not isinstance(weights, list | tuple):
         raise TypeError(f"joint_linear: weights is {describe(weights)}, but must be a list of QuantizedTensors.")
+    if not weights:
+        raise ValueError("joint_linear: weights is empty, but must hold at least one QuantizedTensor.")
     if biases is not None and (not isinstance(biases, list | tuple) or len(biases) != len(weights)):
         raise TypeError(
             f"joint_linear: biases must be None, or a list with one for each of the {len(weights)} weights."

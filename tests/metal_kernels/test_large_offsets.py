@@ -22,6 +22,11 @@ def spread(x):
     return untouched(stride * (len(x) - 1) + x.numel(), x.dtype).as_strided(x.shape, (stride, *x.stride()[1:])).copy_(x)
 
 
+def caches(x):
+    """Far apart too, if the sequences of `x` are."""
+    return [-x if x.is_contiguous() else spread(-x) for _ in "kv"]
+
+
 def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).half()
 
@@ -47,6 +52,9 @@ def test_a_last_expert_beyond_2_to_the_32_weights():
     [
         lambda x: mk.tail_rope(x, torch.arange(9), torch.ones(2)),
         lambda x: mk.rmsnorm_rope(x, torch.ones(8), torch.arange(9), torch.ones(2)),
+        lambda x: mk.rope_into_cache(x, x, x, *caches(x), torch.arange(9), torch.arange(9), torch.ones(2))[1],
+        lambda x: mk.add_rmsnorm(x[:, 0, 0], x[:, 1, 0], torch.ones(8))[1],
+        lambda x: mk.gated_activation(x[:, 0, 0], x[:, 1, 0]),
         lambda x: mk.softmax_topk_dense(x[:, 0, 0], 2),
         lambda x: mk.attention(x, x, x),
         lambda x: mk.attention(x[:, :1], x, x),

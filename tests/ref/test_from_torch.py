@@ -9,16 +9,20 @@ from lowbit.arrays import to_torch
 X = np.random.default_rng(0).standard_normal((1, 2, 2, 32), np.float32)
 INDICES, MATRIX = np.array([[1, 0]]), X[0, 0]
 CALLS = {
+    "add_rmsnorm": lambda put: ref.add_rmsnorm(put(X), put(-X[:, ::-1]), put(MATRIX[0])),
     "attention": lambda put: ref.attention(put(X), put(X), put(X), last=put(INDICES)),
     "attention_partial": lambda put: ref.attention_partial(put(X), put(X), put(X), last=0),
     "dequantize": lambda put: ref.dequantize(ref.quantize(MATRIX, "q8_0").map(put), rows=put(INDICES)),
     "expert_linear": lambda put: ref.expert_linear(put(MATRIX[:1]), ref.quantize(X[0], "q8_0"), put(INDICES)),
     "fake_quantize": lambda put: ref.fake_quantize(put(MATRIX), "q8_0"),
+    "gated_activation": lambda put: ref.gated_activation(put(X), put(X)),
+    "joint_linear": lambda put: ref.joint_linear(put(X), [ref.quantize(MATRIX, "q8_0").map(put)], [put(MATRIX[:, 0])]),
     "linear": lambda put: ref.linear(put(MATRIX), ref.quantize(MATRIX, "q8_0").map(put), put(MATRIX[:, 0])),
     "merge_attention": lambda put: ref.merge_attention([(put(X), put(X[..., 0]), put(X[..., 1] ** 2))]),
     "pack": lambda put: ref.pack(ref.Unpacked(put(INDICES), put(MATRIX[0, :1])), "nf4"),
     "quantize": lambda put: ref.quantize(put(MATRIX), "nf4", code=put(MATRIX[0, :16])),
     "rmsnorm_rope": lambda put: ref.rmsnorm_rope(put(X), put(MATRIX[0]), put(INDICES), put(MATRIX[:, 0])),
+    "rope_into_cache": lambda put: ref.rope_into_cache(*map(put, (X, X, X, -X, -X, INDICES, INDICES, MATRIX[:, 0]))),
     "softmax_topk": lambda put: ref.softmax_topk(put(X), 2),
     "softmax_topk_dense": lambda put: ref.softmax_topk_dense(put(X.astype("bfloat16")), 2),
     "tail_rope": lambda put: ref.tail_rope(put(X), put(INDICES), put(MATRIX[:, 0])),

@@ -13,6 +13,9 @@ ROPE = np.array([0, 7, 1000]), lowbit.rope_frequencies(4, 100)
 CALLS = {
     "tail_rope": lambda x: ref.tail_rope(x, *ROPE),
     "rmsnorm_rope": lambda x: ref.rmsnorm_rope(x, x[0, 0, 0], *ROPE, weight_offset=1),
+    "rope_into_cache": lambda x: sum(ref.rope_into_cache(x, x, -x, x, x, np.array([2, -1, 0]), *ROPE)),
+    "add_rmsnorm": lambda x: ref.add_rmsnorm(x, x[::-1], x[0, 0, 0])[1],
+    "gated_activation": lambda x: ref.gated_activation(x, x[::-1], "gelu_tanh"),
     "softmax_topk": lambda x: ref.softmax_topk(x, 3)[0],
     "softmax_topk_dense": lambda x: ref.softmax_topk_dense(x, 3, renormalize=False),
     "attention": lambda x: ref.attention(x, x[:, :, :1], x[:, :, 1:], soft_cap=3.0),
