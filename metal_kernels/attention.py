@@ -7,7 +7,7 @@ import torch
 from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.metal_kernels.launch import FLOATS, Shader, threadgroup_each
-from lowbit.metal_kernels.merge_attention import Partial, merge_stacked
+from lowbit.metal_kernels.merge_attention import Partial, merge_joined
 from lowbit.metal_kernels.operands import ELEMENT_TYPES, counting, operand
 from lowbit.metal_kernels.replay import replayable, scratch
 from lowbit.metal_kernels.sources import shader_constant
@@ -31,9 +31,8 @@ _ENOUGH_THREADGROUPS = 1024
 
 @ops.attention.implement("metal")
 @replayable
-def attention(out: torch.Tensor, q: torch.Tensor, *arguments: Any) -> None:
-    max_logit, exp_sum = (scratch(q.shape[:3], torch.float32, q.device) for _ in range(2))
-    _attend((out, max_logit, exp_sum), q, *arguments)
+def attention(out: torch.Tensor, *arguments: Any) -> None:
+    _attend((out, None, None), *arguments)
 
 
 @ops.attention_partial.implement("metal")
@@ -53,8 +52,7 @@ def _attend(
     soft_cap: float | None,
 ) -> None:
     (batch, q_len, heads, dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
-    max_logit = partial[1]
-    if not max_logit.numel():
+    if not (rows := batch * q_len * heads):
         return
 
     def describe(bound: Bound) -> list[int]:
@@ -64,13 +62,16 @@ def _attend(
 
     splits = 1
     if q_len <= _MOST_VECTOR_QUERIES:
-        shader, wanted = _VECTOR, cdiv(_ENOUGH_THREADGROUPS, max_logit.numel())
+        shader, wanted = _VECTOR, cdiv(_ENOUGH_THREADGROUPS, rows)
         shares = splits = max(min(kv_len // _KEYS_PER_SPLIT, _MOST_SPLITS, wanted), 1)
         grid = threadgroup_each(heads * splits, q_len, batch, size=_VECTOR_THREADS)
     else:
         shader, shares = _TILED, max(cdiv(v_dim, _SLAB), 1)
         grid = threadgroup_each(shares * cdiv(q_len * heads // kv_heads, _TILE), kv_heads, batch, size=_TILE_THREADS)
-    written = [scratch((splits, *x.shape), torch.float32, q.device) for x in partial] if splits > 1 else partial
+    written, statistics = partial, [-1 if partial[1] is None else 0] * 2
+    if splits > 1:
+        joined = scratch((splits * rows * (v_dim + 2),), torch.float32, q.device)
+        written, statistics = (joined, joined, joined), [splits * rows * v_dim, splits * rows * (v_dim + 1)]
 
     k, v = _in_vectors(k), _in_vectors(v)
     shape = [q_len, kv_len, heads, heads // kv_heads, dim, v_dim]
@@ -80,9 +81,9 @@ def _attend(
     numbers = [dim**-0.5 if scale is None else scale, soft_cap or 0.0]
     bounds = (bound if isinstance(bound, torch.Tensor) else None for bound in (first, last))
     size = next(size for size in _SIZES if size >= max(dim, v_dim))
-    shader[size, k.dtype](q, k, v, *bounds, *written, [*shape, shares], numbers, **grid)
+    shader[size, k.dtype](q, k, v, *bounds, *written, [*shape, *statistics, shares], numbers, **grid)
     if splits > 1:
-        merge_stacked(partial, written)
+        merge_joined(partial, written[0], splits)
 
 
 def _in_vectors(cache: torch.Tensor) -> torch.Tensor:

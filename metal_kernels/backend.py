@@ -21,6 +21,21 @@ class MetalBackend(TorchBackend):
             return checked
         replays = collections.OrderedDict[tuple[Any, ...], Any]()
 
+        def learn(signature: tuple[Any, ...], tensors: list[torch.Tensor], out: Any, *arguments: Any) -> Any:
+            """Records a signature's second call, since many never come again."""
+            if signature not in replays:
+                replays[signature] = None
+                if len(replays) > MAX_REPLAYS:
+                    replays.popitem(last=False)
+                return checked(out, *arguments)
+            with recorded() as recording:
+                results = checked(out, *arguments)
+            # The counts differ if a flag was given as a tensor, whose value the signature lacks.
+            if len(tensors) == len(op.arrays(arguments)) + (out is not None):
+                allocated = [] if out is not None else [results] if one_result else list(results or ())
+                replays[signature] = replay_of(recording, tensors, allocated)
+            return results
+
         def run(*values: Any) -> Any:
             out, key = values[0], []  # type: ignore[var-annotated]
             tensors: list[torch.Tensor] = []
@@ -31,18 +46,13 @@ class MetalBackend(TorchBackend):
             if signature is None:
                 return checked(*values)
             if (replay := replays.get(signature)) is None:
-                with recorded() as recording:
-                    results = checked(*values)
-                allocated = [] if out is not None else [results] if one_result else list(results)
-                replays[signature] = replay_of(recording, tensors, allocated)
-                if len(replays) > MAX_REPLAYS:
-                    replays.popitem(last=False)
-                return results
-            if out is not None:
+                return learn(signature, tensors, *values)
+            if out is not None or op.mutates:
                 self.check_writes(op, values[1:], out)
-                replay(tensors)
+            results = replay(tensors)
+            if out is not None:
                 return out
-            return replay(tensors)[0] if one_result else tuple(replay(tensors))
+            return results[0] if one_result else tuple(results) or None
 
         return run
 

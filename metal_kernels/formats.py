@@ -6,6 +6,7 @@ the loads of one word.
 """
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ _SPAN_BITS = SPAN.bit_length() - 1
 _WORDS = {8: "uchar", 16: "ushort", 32: "uint"}
 _FOUR_BYTES = {1: "packed_uchar4", 2: "packed_ushort2", 4: "uint"}  # by alignment
 _MOST_CODEBOOK_BITS = 8
+_MOST_FLOAT_TABLE_BYTES = 4096  # halves cost a conversion, but an Apple GPU has only 8 KB of L1 cache
 
 
 def alignment(format: BlockFormat) -> int:
@@ -41,8 +43,8 @@ class FormatStruct:
 
     @property
     def source(self) -> str:
-        format, tables = self.format, {}  # type: ignore[var-annotated]
-        values, blocks = format.values, max(SPAN // format.block_size, 1)
+        format, values, blocks = self.format, self.format.values, max(SPAN // self.format.block_size, 1)
+        tables: dict[str, str] = {}
         read = self._number if self.ragged else self._four_numbers
         products = {
             "values": [read(role, tables) for role in ("values", "signs") if role in format.parts],
@@ -53,17 +55,17 @@ class FormatStruct:
         }
         body = {name: " * ".join(factors) or "0.0f" for name, factors in products.items()}
         smallest = math.prod(part.smallest for role, part in format.factors.items() if role.endswith("scale"))
-        staged = "codebook" in body["values"]
+        folds = format.exact_product and smallest >= 256 * SMALLEST_NORMAL and not (self._zero and format.minimum)
+        names_used = re.findall(r"\w+", body["values"])
+        staged = "codebook" in names_used
         constants = {
             "SIZE": blocks * format.block_size,
             "BYTES": blocks * format.block_bytes,
-            "IN_PLACE": int("bytes_in_place" in body["values"]),
+            "IN_PLACE": int("bytes_in_place" in names_used),
             "ZERO": self._zero,
             "HAS_MINIMUM": int(format.minimum is not None),
             "EXACT": int(format.exact_product),
-            "FOLDS": int(
-                format.exact_product and smallest >= 256 * SMALLEST_NORMAL and not (self._zero and format.minimum)
-            ),
+            "FOLDS": int(folds),
             "CODEBOOK": staged * 2**values.width,
         }
         if staged and not format.has_own_code:
@@ -187,10 +189,11 @@ class FormatStruct:
         return Location(start, width, shared + strides + next_block)
 
     def _table(self, role: str, values: np.ndarray, tables: dict[str, str], narrow: bool = False) -> str:
-        """Adds the values' bits to `tables`, and gives their name. With `narrow`, as halves if those are exact."""
+        """Adds the values' bits to `tables`, and gives their name. With `narrow`, a large table may be halves."""
         with np.errstate(over="ignore"):
             halves = values.astype(np.float16)
-        words = halves.view(np.uint16) if narrow and (halves == values).all() else values.view(np.uint32)
+        fits = narrow and values.nbytes > _MOST_FLOAT_TABLE_BYTES and (halves == values).all()
+        words = halves.view(np.uint16) if fits else values.view(np.uint32)
         name, listed = f"{role}_of_{self.name}", ", ".join(map(hex, words.flat))
         tables[name] = f"alignas(16) constant constexpr {_WORDS[8 * words.itemsize]} {name}[] = {{{listed}}};"
         return name

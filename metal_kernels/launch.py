@@ -58,9 +58,8 @@ class Shader:
                 f"but this GPU has registers for {kernel.max_threads_per_threadgroup}."
             )
         tensors = {i: buffer for i, buffer in enumerate(buffers) if isinstance(buffer, torch.Tensor) and buffer.numel()}
-        replay.run(
-            replay.Launch(kernel, [_bindable(buffer, device) for buffer in buffers], tensors, threads, group_size)
-        )
+        bound = [_bindable(buffer, device) for buffer in buffers]
+        replay.run(replay.Launch(kernel, bound, tensors, threads, group_size))
 
 
 def simd_group_each(*counts: int) -> dict[str, tuple[int, ...]]:

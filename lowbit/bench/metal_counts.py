@@ -96,7 +96,8 @@ def _linear(kernels: Mapping[str, Any], w: QuantizedTensor, rows: int) -> Iterat
 def _attention(kernels: Mapping[str, Any], q_len: int, kv_len: int) -> Iterator[Count]:
     """One head in float16, over all keys."""
     q, k, v = (torch.randn(1, length, 1, HEAD_SIZE).half() for length in (q_len, kv_len, kv_len))
-    expected = functional.scaled_dot_product_attention(*(x.float().transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    queries, keys, values = (x.float().transpose(1, 2) for x in (q, k, v))
+    expected = functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
     for name, kernel in kernels.items():
         launch, *_ = _launches(f"{name}'s attention", functools.partial(kernel.attention, q, k, v), expected)
         counts, code, tiles = launch.counts, machine_code(launch, kernel.fast_math), q_len * kv_len / 32**2

@@ -19,7 +19,7 @@ def report(folder: Path) -> None:
         refuse("the report needs an Apple GPU, and torch finds none.")
     with refusing_bad_input():
         folder.mkdir(parents=True, exist_ok=True)
-    conform = ["conform", "--backend", "metal", "--jobs", "1", "--failures", folder / "failures"]
+    conform: list[str | Path] = ["conform", "--backend", "metal", "--jobs", "1", "--failures", folder / "failures"]
     commands: list[list[str | Path]] = [
         [*conform, "--json", folder / "conformance.json", "--html", folder / "conformance.html"],
         ["bench", "--suite", "metal", "--json", folder / "speed.json"],

@@ -69,7 +69,8 @@ def bench(
     if counts and (suite or shape or op or backend or targets or ggml or model or llama_cpp or plot):
         refuse("--metal-counts takes only --format, --rows, --llama-cpp-source, --mlx-source and --json.")
     if counts:
-        return _count(options, llama_cpp_source, mlx_source, json)
+        _count(options, llama_cpp_source, mlx_source, json)
+        return
     if llama_cpp_source or mlx_source:
         refuse("--llama-cpp-source and --mlx-source need --metal-counts.")
     check_writable("--plot", plot)

@@ -45,15 +45,7 @@ _NVPTX_FLAGS = (
     *("-mllvm", "-unroll-threshold=100000", "-mllvm", "-unroll-runtime=false"),
 )
 # The cache is keyed on the headers' contents, so their paths and dates must not matter.
-_PRECOMPILE = (
-    "-Xclang",
-    "-emit-pch",
-    "-Xclang",
-    "-fno-pch-timestamp",
-    "-Xclang",
-    "-fmodules-embed-all-files",
-    "-fpch-instantiate-templates",
-)
+_PRECOMPILE = ("-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp", "-Xclang", "-fmodules-embed-all-files")
 # `zig cc` spends seconds on building its own libraries the first time that it links. On Linux the linker alone will
 # do, and the loader finds libc and libm in the Python process.
 _LINK = ("ld.lld", "-shared") if sys.platform == "linux" else ("cc", "-shared")
@@ -121,7 +113,7 @@ def _prelude(translation: str) -> str:
 
 
 def _precompiled(header: str, flags: Sequence[str]) -> Path:
-    arguments = (*flags, *_PRECOMPILE, "-isystem", _HEADERS, "-x", "clcpp", "-S", "-")
+    arguments = (*flags, *_PRECOMPILE, "-isystem", str(_HEADERS), "-x", "clcpp", "-S", "-")
     return _cached(
         f"{_digest(repr((header, flags)))}.pch", lambda path: _zig("clang", *arguments, "-o", path, text=header)
     )

@@ -10,6 +10,7 @@ struct AttentionShape {
   long q_type, out_type;
   Strides4 q, k, v;
   Operand first, last;
+  long max_logits_start, exp_sums_start;  // within their buffers, or negative if they are not wanted
   long shares;  // threadgroups to a row: splits of the keys in attention_vector, and slabs in attention_tiled
 };
 
@@ -56,6 +57,13 @@ template <typename KV>
 inline vec<KV, 4> load_channels(device const KV* row, uint channel, uint length) {
   if (channel >= length) return vec<KV, 4>(KV(0.0f));
   return vec<KV, 4>(*reinterpret_cast<device const packed_vec<KV, 4>*>(row + channel));
+}
+
+inline void store_statistics(device float* max_logits, device float* exp_sums, constant AttentionShape& shape, long row,
+                             float max_logit, float exp_sum) {
+  if (shape.max_logits_start < 0) return;
+  max_logits[shape.max_logits_start + row] = max_logit;
+  exp_sums[shape.exp_sums_start + row] = exp_sum;
 }
 
 constant constexpr int VECTOR_THREADS = 128;
@@ -139,10 +147,7 @@ kernel void attention_vector(ATTENTION_BUFFERS,
   UNROLL for (uint j = 0; j < 4; ++j) {
     if (channel + j < v_dim) store_float(out, shape.out_type, row * v_dim + channel + j, normalised(sum[j], exp_sum));
   }
-  if (channel == 0) {
-    max_logits[row] = max_logit;
-    exp_sums[row] = exp_sum;
-  }
+  if (channel == 0) store_statistics(max_logits, exp_sums, shape, row, max_logit, exp_sum);
 }
 
 // The sum of the NaNs and Infs in four channels of the values in a range.
@@ -292,8 +297,5 @@ kernel void attention_tiled(ATTENTION_BUFFERS,
       if (channel + j < width) store_float(out, shape.out_type, at, normalised(sum[j], exp_sum));
     }
   }
-  if (slab == 0 && place.column == 0) {
-    max_logits[out_row] = max_logit;
-    exp_sums[out_row] = exp_sum;
-  }
+  if (slab == 0 && place.column == 0) store_statistics(max_logits, exp_sums, shape, out_row, max_logit, exp_sum);
 }

@@ -83,6 +83,12 @@ def test_more_features_than_the_loops_count_are_refused():
         mk.linear(torch.zeros(1).expand(1, k), w)
 
 
+def test_huge_inputs_to_one_row_do_not_overflow_under_small_weights():
+    w = mk.quantize(torch.randn(5, 96, generator=torch.Generator().manual_seed(0)) / 1024, "q4_0")
+    x = torch.full((1, 96), 1e38)
+    torch.testing.assert_close(mk.linear(x, w), x @ mk.dequantize(w).T, rtol=1e-4, atol=0)
+
+
 def test_blocks_at_an_odd_address_decode():
     w = mk.quantize(torch.arange(64.0).view(2, 32), "q8_0")
     shifted = torch.cat([torch.zeros(1, dtype=torch.uint8), w.arrays["data"].flatten()])[1:]

@@ -6,7 +6,8 @@
 // The last argument chooses between fast and precise.
 #define MTL_BUILTIN_UNARY(name) inline float __metal_##name(float x, int) { return metal::name(x); }
 #define MTL_BUILTIN_BINARY(name) inline float __metal_##name(float x, float y, int = 0) { return metal::name(x, y); }
-#define MTL_BUILTIN_SIMD(name) template <class... A> auto __metal_simd_##name(A... a) { return metal::simd_##name(a...); }
+#define MTL_BUILTIN_SIMD(name) \
+  template <class... A> auto __metal_simd_##name(A... a) { return metal::simd_##name(a...); }
 
 MTL_BUILTIN_UNARY(acos) MTL_BUILTIN_UNARY(acosh) MTL_BUILTIN_UNARY(asin) MTL_BUILTIN_UNARY(asinh)
 MTL_BUILTIN_UNARY(atan) MTL_BUILTIN_UNARY(atanh) MTL_BUILTIN_UNARY(ceil) MTL_BUILTIN_UNARY(cos) MTL_BUILTIN_UNARY(cosh)

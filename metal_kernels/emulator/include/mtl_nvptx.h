@@ -36,7 +36,8 @@ template <class Variable> void* mtl_threadgroup_storage() {
 }
 
 #define MTL_REGISTER(name) __nvvm_read_ptx_sreg_##name()
-#define MTL_AXIS(name) unsigned(axis == 0 ? MTL_REGISTER(name##_x) : axis == 1 ? MTL_REGISTER(name##_y) : MTL_REGISTER(name##_z))
+#define MTL_AXIS(name) \
+  unsigned(axis == 0 ? MTL_REGISTER(name##_x) : axis == 1 ? MTL_REGISTER(name##_y) : MTL_REGISTER(name##_z))
 
 inline unsigned mtl_lane() { return MTL_REGISTER(laneid); }
 
