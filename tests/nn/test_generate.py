@@ -47,11 +47,8 @@ def assert_as_ordinary(model, expected_path, **options):
 def load(tiny, save, device):
     """On the CPU, only a backend that is asked for has the fused ops."""
     return lambda family: nn.from_gguf(
-        save(tiny(family)), device=device, backend="triton" if device == "cuda" else BACKEND
+        save(tiny(family)), device=device, backend="triton" if device == "cuda" else "metal"
     )
-
-
-BACKEND = "triton"
 
 
 @pytest.fixture
