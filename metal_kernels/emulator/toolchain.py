@@ -44,7 +44,7 @@ _NVPTX_FLAGS = (
     *("-O3", "-w", "-mllvm", "-inline-threshold=100000", *_DIALECT),
     *("-mllvm", "-unroll-threshold=100000", "-mllvm", "-unroll-runtime=false"),
 )
-# The cache is keyed on the headers' contents, so their paths and dates must not matter.
+# The cache is keyed on the headers' contents, so their dates must not matter.
 _PRECOMPILE = ("-Xclang", "-emit-pch", "-Xclang", "-fno-pch-timestamp", "-Xclang", "-fmodules-embed-all-files")
 # `zig cc` spends seconds on building its own libraries the first time that it links. On Linux the linker alone will
 # do, and the loader finds libc and libm in the Python process.
@@ -113,9 +113,10 @@ def _prelude(translation: str) -> str:
 
 
 def _precompiled(header: str, flags: Sequence[str]) -> Path:
+    """clang compares it with the headers that it was made from, so each checkout has its own."""
     arguments = (*flags, *_PRECOMPILE, "-isystem", str(_HEADERS), "-x", "clcpp", "-S", "-")
     return _cached(
-        f"{_digest(repr((header, flags)))}.pch", lambda path: _zig("clang", *arguments, "-o", path, text=header)
+        f"{_digest(repr((header, arguments)))}.pch", lambda path: _zig("clang", *arguments, "-o", path, text=header)
     )
 
 

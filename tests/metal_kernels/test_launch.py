@@ -1,6 +1,7 @@
 """The launchers: the path that MPS tensors take, against a mock, and what they refuse."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -126,6 +127,16 @@ def test_a_damaged_file_in_the_shader_cache_is_made_again(damage, tmp_path, monk
     toolchain._cached("a.so", lambda path: path.write_bytes(b"whole")).write_bytes(damage)
     assert toolchain._cached("a.so", lambda path: path.write_bytes(b"again")).read_bytes() == b"again"
     assert toolchain._cached("a.so", lambda path: path.write_bytes(b"third")).read_bytes() == b"again"
+
+
+def test_a_change_to_another_checkouts_headers_breaks_nothing(tmp_path, monkeypatch, run_snippet):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    other = shutil.copytree(toolchain._HEADERS, tmp_path / "other")
+    with monkeypatch.context() as there:
+        there.setattr(toolchain, "_HEADERS", other)
+        run_snippet("y[i] = 1;")
+    (other / "metal_vector").write_text("")
+    assert run_snippet("y[i] = 2;").eq(2).all()
 
 
 def test_the_benchmark_refuses_without_mps(monkeypatch):

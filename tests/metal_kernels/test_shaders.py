@@ -55,6 +55,7 @@ def test_default_conformance_cases_reach_every_kernel_format_and_type(monkeypatc
             reached[shader] |= kinds(arguments)
 
     monkeypatch.setattr(Shader, "_launch", record)
+    monkeypatch.setattr(metal_kernels.backend, "describe_call", lambda *_: False)  # so nothing is replayed or recorded
     for recipe in profile_cases("quick", list(OPS), ()):
         if load_backend("metal").supports(case := recipe()):
             getattr(metal_kernels, case.op)(**map_arrays(to_torch, case.arguments))
