@@ -55,7 +55,7 @@ def _attend(
     tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, specialise)
     ctas, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
     max_splits = splits_to_fill_gpu(gpu, tiles, ctas * slices)
-    splits = count_splits(max_splits, rows, kv_len)
+    splits = count_splits(max_splits, rows, kv_len, static_cache=q_len == 1 and isinstance(last, Buffer))
 
     transform, *factors = _logit_factors(dim**-0.5 if scale is None else scale, soft_cap, q.dtype)
     reads_masked_keys = tma or q_len > 1  # one query's rows share a range, and only TMA reads past it

@@ -17,7 +17,7 @@ def expert_linear(plan: Plan, y: Buffer, x: Buffer, w: QuantizedTensor, experts:
         return
     n_experts, slots = w.shape[0], experts.size
     experts, slots_per_row = plan.contiguous(experts), experts.shape[1] if len(x.shape) == 2 else 1
-    multiply, tokens = choose.for_experts(plan, w, slots, x.dtype == "float32")
+    multiply, tokens, _ = choose.for_experts(plan, w, slots, x.dtype == "float32")
     order = _order(plan, experts, n_experts, tokens) if tokens > 1 else None
     out = output(plan, plan.matrix(y), None)
     multiply(plan, plan.matrix(x), w, out, routing=Routing(experts, n_experts, slots_per_row, order))

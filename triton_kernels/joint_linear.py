@@ -1,17 +1,26 @@
 """Several linear layers that read the same input. Neighbours of one format share a launch."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from lowbit import ops
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.matmul import choose, slabs
-from lowbit.triton_kernels.matmul.operands import JOIN_ROWS, Joined, output
+from lowbit.triton_kernels.matmul.operands import JOIN_ROWS, Joined, Output, output
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
 
 Layer = tuple[QuantizedTensor, Buffer | None]
+
+
+class Matmul(NamedTuple):
+    """`w` has the first layer's arrays, and the shape of all the layers stacked."""
+
+    choice: choose.Choice
+    w: QuantizedTensor
+    layers: list[Layer]
 
 
 @ops.joint_linear.implement("triton")
@@ -22,25 +31,13 @@ def joint_linear(
         return
     x, y, first = plan.matrix(x), plan.matrix(out), 0
     layers = [(w, bias and plan.contiguous(bias)) for w, bias in zip(weights, biases or itertools.repeat(None))]
-    for _, alike in itertools.groupby(layers, _join_key):
-        first = _multiply(plan, x, list(alike), y, first)
-
-
-def _multiply(plan: Plan, x: Buffer, layers: list[Layer], y: Buffer, first: int) -> int:
-    """Fills the columns of `y` from `first` on, and gives the next."""
-    (w, bias), starts = layers[0], list(itertools.accumulate(w.shape[0] for w, _ in layers))
-    whole = replace(w, shape=(starts[-1], w.shape[1]))
-    choice = choose.for_linear(plan, whole, x.shape[0], x.dtype == "float32", bias is not None, joint=True)
-    if len(layers) > 1 and choice.multiply is slabs.multiply:
-        for layer in layers:
-            first = _multiply(plan, x, [layer], y, first)
-        return first
-    if starts[-1]:
-        joined = (Joined(w.arrays["data"], *ends) for (w, _), ends in zip(layers[1:], itertools.pairwise(starts)))
-        biases = (bias for _, bias in layers[1:] if bias)
-        out = output(plan, y.view((x.shape[0], starts[-1]), y.strides, first), bias)
-        choice.multiply(plan, x, whole, out._replace(joined=tuple(joined), joined_biases=tuple(biases)))
-    return first + starts[-1]
+    groups = (list(alike) for _, alike in itertools.groupby(layers, _join_key))
+    matmuls = [matmul for group in groups for matmul in _matmuls(plan, x, group)]
+    is_parallel = all(each.choice.runs_beside_others for each in matmuls)
+    for index, (choice, w, group) in enumerate(matmuls):
+        order = {"follows": index > 0, "leads": index + 1 < len(matmuls)} if is_parallel else {}
+        choice.multiply(plan, x, w, _output(plan, y.view((y.shape[0], w.shape[0]), y.strides, first), group), **order)
+        first += w.shape[0]
 
 
 def _join_key(layer: Layer) -> Hashable:
@@ -50,3 +47,21 @@ def _join_key(layer: Layer) -> Hashable:
     if len(w.arrays) > 1 or not data.size or w.shape[0] % JOIN_ROWS or not (data.is_aligned and data.is_contiguous):
         return object()
     return w.format, bias and bias.dtype
+
+
+def _matmuls(plan: Plan, x: Buffer, layers: list[Layer]) -> Iterator[Matmul]:
+    (first, bias), rows = layers[0], sum(w.shape[0] for w, _ in layers)
+    whole = replace(first, shape=(rows, first.shape[1]))
+    choice = choose.for_linear(plan, whole, x.shape[0], x.dtype == "float32", bias is not None, joint=True)
+    if len(layers) > 1 and choice.multiply is slabs.multiply:
+        for layer in layers:
+            yield from _matmuls(plan, x, [layer])
+    elif rows:
+        yield Matmul(choice, whole, layers)
+
+
+def _output(plan: Plan, y: Buffer, layers: list[Layer]) -> Output:
+    ranges = itertools.pairwise(itertools.accumulate(w.shape[0] for w, _ in layers))
+    joined = tuple(Joined(w.arrays["data"], *rows) for (w, _), rows in zip(layers[1:], ranges))
+    biases = tuple(bias for _, bias in layers[1:] if bias)
+    return output(plan, y, layers[0][1])._replace(joined=joined, joined_biases=biases)

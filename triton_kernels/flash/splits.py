@@ -12,7 +12,6 @@ from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Card, Plan
 
 MAX_SPLITS = 64
-MIN_KEYS_PER_SPLIT = 256
 MERGE_WIDTH = 64
 FEW_PARTIALS = tl.constexpr(256)  # the merge is then so short that the next matmul should start to prefetch
 MAX_ROWS_MERGED_SINGLY = 256
@@ -24,9 +23,13 @@ def splits_to_fill_gpu(gpu: Card, tiles: Tiles, ctas: int) -> int:
     return min(wave // ctas, MAX_SPLITS)
 
 
-def count_splits(max_splits: int, rows: int, kv_len: int) -> int:
-    """Many rows need a large scratch buffer, so it takes more keys for a split to pay."""
-    return max(1, min(max_splits, kv_len // (MIN_KEYS_PER_SPLIT * (2 if rows >= MANY_ROWS else 1))))
+def count_splits(max_splits: int, rows: int, kv_len: int, static_cache: bool) -> int:
+    """Many rows need a large scratch buffer, so it takes more keys for a split to pay.
+
+    A step over a static cache is likely replayed from a graph, where the merge costs less than a second tile of keys.
+    """
+    min_keys = 512 if rows >= MANY_ROWS else 64 if static_cache and rows <= 64 else 256
+    return max(1, min(max_splits, kv_len // min_keys))
 
 
 def new_scratch(plan: Plan, slots: int, v_dim: int) -> Buffer:

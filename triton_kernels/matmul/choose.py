@@ -13,8 +13,7 @@ from lowbit.triton_kernels.ptx.intrinsics import next_power_of_2
 from lowbit.triton_kernels.runtime.plan import Plan
 
 MAX_FUSED_ROWS, MAX_FUSED_FLOAT32_ROWS = 128, 64
-
-TUNE = {"overlap": True, "ahead": (2, 1)}
+MANY_WAVES = 2**16  # rows of w, as in a vocabulary, that fill the GPU many times over with CTAs of one warp
 
 
 class Choice(NamedTuple):
@@ -22,6 +21,7 @@ class Choice(NamedTuple):
 
     multiply: Callable[..., None]
     tokens: int  # rows of x in a tile
+    runs_beside_others: bool = False  # `multiply` takes `follows=` and `leads=`: see `wait_for_x`
 
 
 class FewRowsRange(NamedTuple):
@@ -59,17 +59,10 @@ def for_linear(plan: Plan, w: QuantizedTensor, m: int, float32: bool, has_bias: 
         kernel = "cuda_cores" if m == 1 else _tile_kernel(usable, m)
 
     if kernel in ("few_rows", "slabs"):
-        return Choice(
-            partial(few_rows.multiply, ahead=TUNE["ahead"] if joint else (1, 1))
-            if kernel == "few_rows"
-            else slabs.multiply,
-            m,
-        )
+        return Choice(few_rows.multiply, m, True) if kernel == "few_rows" else Choice(slabs.multiply, m)
     if kernel == "cuda_cores":
         # Overlap with neighbouring kernels pays while launch latency dominates. A larger matrix can lose 9% by it.
-        return _cuda_cores(
-            w, 1 if m == 1 or k == 0 else cuda_cores.MAX_TOKENS, overlap=(joint and TUNE["overlap"]) or weights < 2**21
-        )
+        return _cuda_cores(w, 1 if m == 1 or k == 0 else cuda_cores.MAX_TOKENS, overlap=joint or weights < 2**21)
     if kernel == "staged":  # a small product takes narrow tiles, since a few wide ones would leave most SMs idle
         m = min(m, 32 if m * weights < 2**29 else 64 if m * weights < 2**31 else 128)
     return _tensor_cores(kernel, m, min_tokens=8 if kernel == "clustered" else 16)
@@ -123,14 +116,15 @@ def _has_split_sub_scales(format: BlockFormat) -> bool:
 
 
 def _cuda_cores(w: QuantizedTensor, tokens: int, overlap: bool = False) -> Choice:
-    long_rows = w.shape[-1] > 1024
-    tile = f"cuda_cores, tokens {tokens}, {'long' if long_rows else 'short'} k"
-    if tokens == 1 and long_rows and isinstance(values := w.declaration.values, Int) and values.width == 8:
-        tile += ", 8-bit codes"
-    return Choice(partial(cuda_cores.multiply, tokens=tokens, tile_name=tile, overlap=overlap), tokens)
+    (n, k), values = w.shape[-2:], w.declaration.values
+    if k > 1024 and tokens == 1 and isinstance(values, Int) and values.width == 8:
+        tile = "cuda_cores, tokens 1, long k, 8-bit codes"
+    else:
+        tile = f"cuda_cores, tokens {tokens}, {'long' if k > 1024 and n < MANY_WAVES else 'short'} k"
+    return Choice(partial(cuda_cores.multiply, tokens=tokens, tile_name=tile, overlap=overlap), tokens, True)
 
 
 def _tensor_cores(kernel: str, rows: int, min_tokens: int) -> Choice:
     module = {"clustered": clustered, "staged": staged, "tiled": tiled}[kernel]
     tokens = max(32 if module is staged else min_tokens, min(next_power_of_2(rows), module.MAX_TOKENS))
-    return Choice(partial(module.multiply, tokens=tokens), tokens)
+    return Choice(partial(module.multiply, tokens=tokens), tokens, module is clustered)

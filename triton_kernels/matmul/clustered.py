@@ -31,7 +31,7 @@ from lowbit.triton_kernels.matmul.operands import (
     row_of_x,
     tile_count,
 )
-from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
+from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows, side_by_side, wait_for_x
 from lowbit.triton_kernels.ptx import cluster, hopper
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
@@ -42,7 +42,14 @@ MAX_TOKENS = 16
 
 
 def multiply(
-    plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, tokens: int, routing: Routing = NO_ROUTING
+    plan: Plan,
+    x: Buffer,
+    w: QuantizedTensor,
+    out: Output,
+    tokens: int,
+    routing: Routing = NO_ROUTING,
+    follows: bool = False,
+    leads: bool = False,
 ) -> None:
     """A tile has `tokens` rows of x: 8 or 16."""
     m, (n, k), x, sms = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x), plan.gpu.sms
@@ -53,7 +60,8 @@ def multiply(
     slices, splits = _choose_splits(tiles, cdiv(k, 256), warps, ctas_per_sm(warps, registers, slice_shared), sms)
     plan.launch(
         matmul_clustered, (tiles,), x, weights, out, routing, x.strides[0], m, n, weights.data.nbytes, token_tiles,
-        splits, F=F, TOKENS=tokens, ROWS=rows, SLICES=slices, num_warps=slices * warps, num_stages=1, maxnreg=registers,
+        splits, F=F, TOKENS=tokens, ROWS=rows, SLICES=slices, **side_by_side(plan, follows, leads),
+        num_warps=slices * warps, num_stages=1, maxnreg=registers,
         cluster=splits, extra_shared=pad_shared(slices * slice_shared, _most_ctas_per_sm(tiles, splits, sms)),
     )  # fmt: skip
 
@@ -99,6 +107,8 @@ def matmul_clustered(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
+    FOLLOWS: tl.constexpr,
+    LEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each CTA takes ROWS rows of w, one tile of tokens and one of `splits` ranges of k.
@@ -120,7 +130,7 @@ def matmul_clustered(
     first, end = split * steps // splits, (split + 1) * steps // splits
     if PDL and routing.experts is None:  # the previous kernel may still be writing `experts`
         prefetch_rows(w, first_row, first * SLICES, n, F, ROWS, SLICES, SLICES * THREADS)
-    wait_for_previous_kernel(PDL)
+    wait_for_x(PDL, FOLLOWS, LEADS)
     matrix, k = matrix_for(position, m, n, w.k, routing)
     if routing.experts is not None:
         matrix, end = tl.where(k > 0, matrix, 0), tl.where(k > 0, end, first)  # skips an absent expert
@@ -166,6 +176,7 @@ def matmul_clustered(
     store_accumulator(out, stacked(acc), thread, stores, position, first_row, m, n, routing)
     if splits > 1:
         cluster.leave_cluster()
+    wait_for_previous_kernel(PDL and FOLLOWS)
 
 
 @triton.jit

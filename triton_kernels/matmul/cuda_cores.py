@@ -24,7 +24,7 @@ from lowbit.triton_kernels.matmul.operands import (
     tile_count,
     token_at,
 )
-from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
+from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows, side_by_side, wait_for_x
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
@@ -42,6 +42,8 @@ def multiply(
     tile_name: str,
     overlap: bool,
     routing: Routing = NO_ROUTING,
+    follows: bool = False,
+    leads: bool = False,
 ) -> None:
     """A tile has `tokens` rows of x, 1 or MAX_TOKENS. With `overlap` it prefetches, and lets the next kernel start."""
     m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x)
@@ -51,7 +53,7 @@ def multiply(
         matmul_cuda_cores, (cdiv(n, rows) * token_tiles,),
         x, packed(plan, w, k), out, routing, x.strides[0], m, n, token_tiles,
         F=decoder(w.format, k, 32 * threads), TOKENS=tokens, ROWS=rows, THREADS=threads, OVERLAP=overlap,
-        num_warps=threads // 32,
+        **side_by_side(plan, follows, leads), num_warps=threads // 32,
     )  # fmt: skip
 
 
@@ -70,6 +72,8 @@ def matmul_cuda_cores(
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
     OVERLAP: tl.constexpr,
+    FOLLOWS: tl.constexpr,
+    LEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each CTA takes ROWS rows of w. Its threads divide k, eight to a span, and each decodes two runs of 16."""
@@ -77,7 +81,7 @@ def matmul_cuda_cores(
     w = Weights(w.k, own_data(w, out, tl.program_id(0) // token_tiles * ROWS, F), w.code, w.sides)
     if PDL and OVERLAP:
         prefetch_rows(w, tl.program_id(0) // token_tiles * ROWS, 0, n, F, ROWS, THREADS // 8, THREADS)
-    wait_for_previous_kernel(PDL)
+    wait_for_x(PDL, FOLLOWS, LEADS)
     first_row, position = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
     matrix, k = matrix_for(position, m, n, w.k, routing)
     thread = tl.arange(0, THREADS)[:, None, None]
@@ -98,6 +102,7 @@ def matmul_cuda_cores(
 
     token = token_at(position + tl.arange(0, TOKENS)[None, :], m, routing)
     store(out, tl.sum(acc, 0) * (1 / PRESCALE), token, first_row + tl.arange(0, ROWS)[:, None], n)
+    wait_for_previous_kernel(PDL and FOLLOWS)
 
 
 @triton.jit

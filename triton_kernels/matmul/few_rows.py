@@ -33,7 +33,7 @@ from lowbit.triton_kernels.matmul.operands import (
     own_data,
     store,
 )
-from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows
+from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start, prefetch_rows, side_by_side, wait_for_x
 from lowbit.triton_kernels.ptx import hopper
 from lowbit.triton_kernels.ptx.intrinsics import wait_for_previous_kernel
 from lowbit.triton_kernels.runtime.buffer import Buffer
@@ -50,7 +50,9 @@ def max_tokens(w: QuantizedTensor) -> int:
     return 0 if not F.small_codes.value else 16 if short_runs else MAX_TOKENS_WITH_LONG_RUNS
 
 
-def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, ahead: tuple[int, int]) -> None:
+def multiply(
+    plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, follows: bool = False, leads: bool = False
+) -> None:
     (n, k), x, F = w.shape, aligned_rows(plan, x), decoder(w.format, 0, 256)
     m, tiles, aligned = x.shape[0], cdiv(n, 16), F.alignment.value == 16
     if m <= MAX_TOKENS_WITH_LONG_RUNS:
@@ -73,7 +75,7 @@ def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, ahead: tupl
     )
     plan.launch(
         matmul_few_rows, (tiles,), x, weights, out, x.strides[0], m, n, weights.data.nbytes if staged else None,
-        F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, AHEAD=warps * ahead[not one_wave],
+        F=F, LENGTH=length, GROUPS=groups, COLUMNS=columns, WARPS=warps, **side_by_side(plan, follows, leads),
         num_warps=warps, num_stages=1,
         maxnreg=tile["registers"],  # otherwise ptxas saves registers by delaying the loads
         extra_shared=2 * warps * 16 * F.pitch.value if staged else 0,
@@ -94,7 +96,8 @@ def matmul_few_rows(
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    FOLLOWS: tl.constexpr,
+    LEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A quad's runs of LENGTH cover GROUPS sub-blocks, so every 8 of the COLUMNS serve 8 / GROUPS tokens."""
@@ -107,8 +110,8 @@ def matmul_few_rows(
 
     w = Weights(w.k, own_data(w, out, tl.program_id(0) * 16, F), w.code, w.sides)
     if PDL:
-        prefetch_rows(w, tl.program_id(0) * 16, 0, n, F, 16, AHEAD, 32 * WARPS)
-    wait_for_previous_kernel(PDL)
+        prefetch_rows(w, tl.program_id(0) * 16, 0, n, F, 16, WARPS, 32 * WARPS)
+    wait_for_x(PDL, FOLLOWS, LEADS)
     thread = tl.arange(0, 32 * WARPS)[:, None, None]
     warp, quad, lane = thread // 32, thread // 4 % 8, thread % 4
     first_row, row_in_tile = tl.program_id(0) * 16, quad + 8 * tl.arange(0, 2)[None, :, None]
@@ -155,6 +158,7 @@ def matmul_few_rows(
     acc = tl.sum(acc, 2).reshape(16, COLUMNS // GROUPS) * (1 / UNIT)
     token = tl.arange(0, COLUMNS // GROUPS)[None, :].to(tl.int64)
     store(out, acc, tl.where(token < m, token, -1), first_row + tl.arange(0, 16)[:, None], n)
+    wait_for_previous_kernel(PDL and FOLLOWS)
 
 
 @triton.jit
