@@ -55,7 +55,7 @@ def load(tiny, save, device):
 def unfused(tiny, save, device, monkeypatch):
     """Takes the path of a model that the fusions do not fit, which needs no backend but is for a GPU."""
     monkeypatch.setattr(loop, "replays_on", lambda _: True)
-    monkeypatch.setattr(fused, "fits", lambda _: False)
+    monkeypatch.setattr(fused, "fits", lambda *_: False)
     return nn.from_gguf(save(tiny("gemma3")), device=device)
 
 

@@ -47,14 +47,17 @@ def model_state(model: Any, device: torch.device) -> Hashable | None:
         return None
     if torch.is_autocast_enabled(device.type) or torch.compiler.is_compiling():
         return None
-    state: list[Any] = [*_settings(model.config)]
-    for module in model.modules():
+    state, modules = _settings(vars(model.config)), [model]
+    for module in modules:  # `model.modules()` would take a millisecond more
+        if module is None:
+            continue
         own, kind = vars(module), type(module)
-        if module.training or "forward" in own or own.get("_compiled_call_impl") or _has_hooks(module):
+        modules += own["_modules"].values()
+        if own["training"] or "forward" in own or own.get("_compiled_call_impl") or not _is_known(kind.forward):
             return None
-        if not kind.forward.__module__.startswith(_KNOWN_CODE):
+        if (own["_forward_hooks"] or own["_forward_pre_hooks"]) and _has_hooks(module):
             return None
-        state += kind, *_settings(module)
+        state += kind, *_settings(own)
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             if tensor is not None:
                 if type(tensor) not in (Tensor, nn.Parameter) or tensor.device != device:
@@ -63,11 +66,15 @@ def model_state(model: Any, device: torch.device) -> Hashable | None:
     return tuple(state)
 
 
+def _is_known(function: Any) -> bool:
+    return function.__module__.startswith(_KNOWN_CODE)
+
+
 def _has_hooks(module: nn.Module) -> bool:
     """transformers leaves hooks of its own on a model once it has collected hidden states. They are idle otherwise."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
-def _settings(holder: Any) -> list[Any]:
-    return [value for value in vars(holder).values() if type(value) in _SETTINGS]
+def _settings(attributes: Mapping[str, Any]) -> list[Any]:
+    return [value for value in attributes.values() if type(value) in _SETTINGS]

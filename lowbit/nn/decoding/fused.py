@@ -48,7 +48,8 @@ class FusedModel:
 
     def __init__(self, model: Any, layers: Sequence[Any], windows: Sequence[int | None], padding: Tensor) -> None:
         decoder, self.padding, self.windows = model.model, padding, set(windows)
-        self.kernels, self.family = kernels_of(model), FAMILIES[_prefix(model)]
+        self.backend, self.family = _backend(model), FAMILIES[_prefix(model)]
+        self.kernels = kernels_for(padding, self.backend)
         self.no_mask = padding.view(-1, 1, 1, 1)  # transformers passes a mask of four axes on untouched
         fused = (_Layer(self, *each) for each in zip(decoder.layers, layers, windows))
         parts = {
@@ -73,33 +74,31 @@ class FusedModel:
 
     def project(self, x: Tensor, *layers: Any) -> Sequence[Tensor]:
         biases = [layer.bias for layer in layers if layer.bias is not None]
-        if len(biases) not in (0, len(layers)) or any(
-            type(layer) is not Linear or layer.casts_input for layer in layers
-        ):
+        is_plain = (
+            type(layer) is Linear and layer.backend == self.backend and not layer.casts_input for layer in layers
+        )
+        if len(biases) not in (0, len(layers)) or not all(is_plain):
             return [layer(x) for layer in layers]
         y = self.kernels.joint_linear(x, [layer.packed.tensor() for layer in layers], biases or None)
         return y.split_with_sizes([layer.out_features for layer in layers], -1) if len(layers) > 1 else [y]
 
 
-def kernels_of(model: Any) -> Any:
-    backends = {module.backend for module in model.modules() if isinstance(module, Linear)}
-    return kernels_for(model.model.norm.weight, backends.pop() if len(backends) == 1 else None)
-
-
-def fits(model: Any) -> bool:
+def fits(model: Any, ids: Tensor) -> bool:
     """Whether FusedModel computes what the model does."""
     decoder, prefix, config = getattr(model, "model", None), _prefix(model), model.config
-    if prefix not in FAMILIES or not hasattr(decoder, "layers") or not hasattr(kernels_of(model), "joint_linear"):
+    if prefix not in FAMILIES or decoder is None or not hasattr(kernels_for(ids, _backend(model)), "joint_linear"):
         return False
     kinds = decoder.rotary_emb.rope_type
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
-    norms = [module for name, module in decoder.named_modules() if name.endswith("norm")]
+    parents = [decoder, *decoder.layers, *(getattr(layer, "self_attn", layer) for layer in decoder.layers)]
+    norms = [module for parent in parents for name, module in parent._modules.items() if name.endswith("norm")]
     return (
         set(kinds) <= {"default", "linear", "yarn", "llama3"}  # the others change their frequencies with the length
         and not getattr(config, "use_bidirectional_attention", False)
         and getattr(config, "is_causal", True)
         and len(decoder.layers) == config.num_hidden_layers
-        and all(type(norm).__name__ == f"{prefix}RMSNorm" and norm.weight.dtype == model.dtype for norm in norms)
+        and {type(norm).__name__ for norm in norms} == {f"{prefix}RMSNorm"}
+        and {norm.weight.dtype for norm in norms} == {model.dtype}
         and all(type(layer).__name__ == f"{prefix}DecoderLayer" for layer in decoder.layers)
         and all(type(layer.self_attn).__name__ == f"{prefix}Attention" for layer in decoder.layers)
     )
@@ -132,8 +131,8 @@ class _Layer(nn.Module):
         model, cache, kernels = self.model, self.cache, self.model.kernels
         projections = model.project(x, attention.q_proj, attention.k_proj, attention.v_proj)
         q, k, v = (each.unflatten(-1, (-1, attention.head_dim)) for each in projections)
-        if not cache.is_initialized:
-            cache.lazy_initialization(k.transpose(1, 2), v.transpose(1, 2))
+        if cache.keys is None:  # uninitialised, since attention reads only the slots that have been written
+            cache.keys, cache.values = (k.new_empty(len(k), k.shape[2], cache.max_cache_len, k.shape[3]) for _ in "kv")
         options: dict[str, Any] = {"scale": rope.scale}
         if norm := getattr(attention, "q_norm", None):
             options |= {"q_weight": norm.weight, "k_weight": attention.k_norm.weight, "eps": _eps(norm)}
@@ -187,6 +186,10 @@ class _Last(nn.Module):
     def forward(self, stream: Stream) -> Tensor:
         assert stream.update is not None
         return self.model.normed(Stream(stream.total[:, -1:], stream.update[:, -1:]), self.norm)[1]
+
+
+def _backend(model: nn.Module) -> str | None:
+    return next((module.backend for module in model.modules() if isinstance(module, Linear)), None)
 
 
 def _prefix(model: nn.Module) -> str:

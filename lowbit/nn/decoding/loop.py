@@ -32,7 +32,8 @@ def sample(
     positions = (steps.mask.cumsum(1) - 1).clamp(min=0) if positions is None else positions
     logits = steps.prefill(ids[:, steps.past :], positions[:, steps.past - prompt :])
     while True:
-        logits = logits.to(torch.float32, copy=True)
+        if processors or config.do_sample or wants_dict:  # the largest logit is the same in any type
+            logits = logits.to(torch.float32, copy=True)
         tokens, processed = choose_tokens(ids, logits, processors, config.do_sample, keep_scores=scores is not None)
         scores, raw_logits = _extended(scores, processed), _extended(raw_logits, logits)
         tokens = tokens if pad is None else torch.where(finished, pad, tokens)
@@ -71,7 +72,7 @@ def _steps_for(model: Any, ids: Tensor, config: Any, max_length: int | None, arg
     if (state := eligibility.model_state(model, ids.device)) is None:
         return None
     is_padded_left = mask is None or bool((mask[:, 1:] >= mask[:, :-1]).all())
-    fuse = is_padded_left and fused.fits(model)
+    fuse = is_padded_left and fused.fits(model, ids)
     if not fuse and not replays_on(ids.device):
         return None
     mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()

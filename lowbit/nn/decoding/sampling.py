@@ -1,5 +1,6 @@
 """From logits to the next tokens, through transformers' logits processors."""
 
+import math
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def choose_tokens(
     first = len(processors) if keep_scores or not do_sample else _first_on_candidates(processors)
     scores = type(processors)(processors[:first])(ids, logits)  # type: ignore[operator]
     if not do_sample:
-        return scores.argmax(-1), scores
+        return _argmax(scores), scores
     with CAPTURE_LOCK:
         if first == len(processors):
             return torch.multinomial(scores.softmax(-1), 1)[:, 0], scores
@@ -33,6 +34,14 @@ def choose_tokens(
     shares = type(processors)(processors[first:])(ids, scores.gather(1, candidates)).softmax(-1)  # type: ignore[operator]
     torch._assert_async(shares.sum() > 0, "generate: the logits hold a NaN or an Inf.")
     return candidates.gather(1, (shares / noise.gather(1, candidates)).argmax(-1, keepdim=True))[:, 0], None
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """In two stages, since torch would give a whole row to one CTA."""
+    width = math.gcd(scores.shape[1], 256)
+    best, within = scores.unflatten(1, (-1, width)).max(-1)
+    group = best.argmax(-1, keepdim=True)
+    return within.gather(1, group).add_(group, alpha=width)[:, 0]
 
 
 def _first_on_candidates(processors: list[Any]) -> int:

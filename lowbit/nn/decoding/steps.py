@@ -16,6 +16,7 @@ FIRST_ROOM = 512  # the most new tokens that a cache is made for. When it is ful
 KEPT_SHARE = 0.05  # of the model's bytes: a cache up to that size is kept, with its graph, for the next call
 
 _idle: "weakref.WeakKeyDictionary[Any, Workspace]" = weakref.WeakKeyDictionary()
+_last_captured: "weakref.WeakKeyDictionary[Any, Hashable]" = weakref.WeakKeyDictionary()  # its kernels are loaded
 
 
 class Workspace:
@@ -37,7 +38,7 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.is_initialized)
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.layers if layer.keys is not None)
 
 
 class Steps:
@@ -68,9 +69,11 @@ class Steps:
             self._move_to(2 * self.length, self._stored(0, self.length))
             self.space.counters.copy_(counters)
         space = self.space
-        space.tokens.copy_(tokens[:, None])
+        torch.add(tokens[:, None], 0, out=space.tokens)  # a memcpy between kernels would idle the GPU for 5 µs
         self.length += 1
-        if space.has_run and not space.was_captured and tokens.is_cuda:
+        shape = self.key, space.capacity
+        if not space.was_captured and tokens.is_cuda and (space.has_run or _last_captured.get(self.model) == shape):
+            _last_captured[self.model] = shape
             guarded = not (isinstance(self.forward, fused.FusedModel) and self.forward.is_pure)
             space.graph, space.was_captured = graphs.capture(self._step, tokens.device, guarded), True
         if space.graph is None:
@@ -114,10 +117,11 @@ class Steps:
             for layer in space.layers:
                 layer.reset()  # transformers' attention multiplies a hidden value by 0, which would keep a NaN
         for layer, (keys, values) in zip(space.layers, stored):
-            if not layer.is_initialized:
+            if layer.keys is None:
                 layer.lazy_initialization(keys, values)
-            layer.cumulative_length.fill_(self.length - keys.shape[2])
-            layer.update(keys, values)
+            slots = slice(self.length - keys.shape[2], self.length)
+            layer.keys[:, :, slots], layer.values[:, :, slots] = keys, values
+            layer.cumulative_length.fill_(self.length)
 
     def _unfused(self, tokens: Tensor, positions: Tensor, slots: Tensor, end: int | None) -> Tensor:
         """The cache's layers count their own slots."""
