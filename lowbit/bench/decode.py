@@ -1,4 +1,4 @@
-"""`generate` on a GGUF file, beside llama.cpp. Our times are of the whole call, prompt and sampling included."""
+"""`generate` on a GGUF file, beside llama.cpp."""
 
 import tempfile
 import time
@@ -18,7 +18,7 @@ BATCHES, PROMPTS = (1, 16, 64), (512, 4096)
 LARGEST_BATCH = 128  # other suites take thousands of rows, and no card holds a cache for that many sequences
 PROMPT, NEW_TOKENS, ROUNDS = 32, 256, 2
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9}
-TOLERANCE = 0.1  # of the logits' norm: many layers of bfloat16 roundings, in another order
+CHECKED_STEPS, MARGIN = 32, 1.5
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -36,12 +36,10 @@ def _measure(name: str, path: Path, batches: Sequence[int], prompts: Sequence[in
     model = nn.from_gguf(path, device=DEVICE, dtype=torch.bfloat16)
     memory = {OURS: sum(parameter.nbytes for parameter in model.parameters())}
     _check(model)
-    times = {
-        f"step, batch {batch}": {OURS: _call_us(model, batch, PROMPT, NEW_TOKENS) / NEW_TOKENS} for batch in batches
-    }
+    times = {f"step, batch {batch}": {OURS: _step_us(model, batch)} for batch in batches}
     if 1 in batches:
         for case, options in (("sampling", SAMPLING), ("streaming", {"streamer": _Discarding()})):
-            times[f"step, batch 1, {case}"] = {OURS: _call_us(model, 1, PROMPT, NEW_TOKENS, **options) / NEW_TOKENS}
+            times[f"step, batch 1, {case}"] = {OURS: _step_us(model, 1, **options)}
     times |= {f"prompt of {length}": {OURS: _call_us(model, 1, length, 1)} for length in prompts}
     del model
     torch.cuda.empty_cache()
@@ -61,12 +59,23 @@ def _prompt(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def _check(model: Any) -> None:
-    """The last of a few steps against one forward pass over the same tokens, which is not fused."""
+    """`generate` may be no further from float32 than the unfused forward pass, which only rounds in another order."""
     details = {"return_dict_in_generate": True, "output_logits": True}
-    result = model.generate(**_prompt(model, 1, PROMPT), max_new_tokens=4, eos_token_id=None, **details)
-    expected = model(result.sequences[:, :-1], logits_to_keep=1).logits[:, -1].float()
-    if not (error := (result.logits[-1] - expected).norm() / expected.norm()) <= TOLERANCE:
-        raise WrongResult(f"generate's logits are off by {error:.2g} of their norm.")
+    result = model.generate(**_prompt(model, 1, PROMPT), max_new_tokens=CHECKED_STEPS, eos_token_id=None, **details)
+    unfused, exact = (
+        model.to(dtype)(result.sequences[:, :-1], logits_to_keep=CHECKED_STEPS).logits[0].float()
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    model.to(torch.bfloat16)
+    error, rounding = ((each - exact).norm() / exact.norm() for each in (torch.cat(result.logits), unfused))
+    if not error <= MARGIN * rounding:
+        raise WrongResult(f"generate's logits are off by {error:.2g} of their norm, and forward's by {rounding:.2g}.")
+
+
+def _step_us(model: Any, batch: int, **options: Any) -> float:
+    """Less the prompt, as llama.cpp counts. Unlike its figure, this includes choosing the tokens."""
+    whole, prompt = (_call_us(model, batch, PROMPT, tokens, **options) for tokens in (1 + NEW_TOKENS, 1))
+    return (whole - prompt) / NEW_TOKENS
 
 
 def _call_us(model: Any, batch: int, length: int, new_tokens: int, **options: Any) -> float:

@@ -20,16 +20,8 @@ def prefill_us(folder: Path, model: Path, lengths: Sequence[int]) -> dict[int, f
 
 def step_us(folder: Path, model: Path, batches: Sequence[int], prompt: int, tokens: int) -> dict[int, float]:
     """For one token of each row, without sampling. Each batch runs twice, and the faster time counts."""
-    sizes = (
-        "-npp",
-        prompt,
-        "-ntg",
-        tokens,
-        "-npl",
-        _listed(sorted([*batches] * 2)),
-        "-c",
-        max(batches) * (prompt + tokens + 256),
-    )
+    context = max(batches) * (prompt + tokens + 256)
+    sizes = "-npp", prompt, "-ntg", tokens, "-npl", _listed(sorted([*batches] * 2)), "-c", context
     results = _run(folder / PROGRAMS[1], model, *sizes, "-fa", "on", "--output-format", "jsonl")
     times = {batch: min(run["t_tg"] for run in results if run["pl"] == batch) * 1e6 / tokens for batch in batches}
     if 1 in times:
