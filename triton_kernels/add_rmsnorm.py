@@ -52,7 +52,7 @@ def add_rmsnorm_rows(
     total = tl.load(x + row * x_strides[0] + channel * x_strides[1], valid, 0.0)
     gain = weight_offset + tl.load(weight + channel, valid, 0.0).to(tl.float32)
     if update is not None:
-        added = tl.load(update + row * update_strides[0] + channel * update_strides[1], valid, 0.0)
+        added = tl.load(update + row * update_strides[0] + channel * update_strides[1], valid, 0.0)  # type: ignore[index]
         total = (total.to(tl.float32) + added.to(tl.float32)).to(total.dtype)
     tl.store(total_out + row * DIM + channel, total, valid)
     wide = total.to(tl.float32)
