@@ -55,7 +55,8 @@ def _measure(options: Options, arguments: dict[str, Any], format: str, sizes: st
             kernels[YOURS] = theirs
         except Unsupported:
             sizes += ", which yours refuses"
-    nbytes = sum(array.nbytes for array in (*arrays_in(arguments), *results))
+    mutated = arrays_in([arguments[name] for name in OPS[options.op].definition.mutates])  # these are also results
+    nbytes = sum(array.nbytes for array in (*arrays_in(arguments), *results[: len(results) - len(mutated)]))
     copies = [map_arrays(torch.clone, arguments) for _ in range(copies_for(nbytes))]
     times = {name: device_us(kernel, copies) for name, kernel in kernels.items()} | {"read floor": read_us(nbytes)}
     host = {name: host_us(lambda: kernel(arguments)) for name, kernel in kernels.items()}  # noqa: B023

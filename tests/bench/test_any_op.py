@@ -43,3 +43,11 @@ def test_a_kernel_that_fails_is_not_timed(bench):
     Path("wrong.py").write_text(ROUTER.format(ties="'last'"))
     result = bench("--backend", "wrong.py")
     assert (result.exit_code, "FAIL softmax_topk" in result.output, Path("report").exists()) == (1, True, False)
+
+
+def test_an_argument_that_is_written_counts_once_in_the_floor(bench):
+    result = bench("--op=rope_into_cache")
+    assert result.exit_code == 0, result.output
+    one, two = (row["nbytes"] for row in json.loads(Path("report").read_text())["rows"])
+    head = 128 * 2
+    assert two - one == 2 * 32 * head + 4 * 8 * head + 2 * 4  # q in and out; k, v and the cache; a slot and a position
