@@ -56,7 +56,8 @@ def fast_tanh(x: tl.tensor) -> tl.tensor:
 @twin_of(fast_tanh)  # equal within the instruction's error, not bit for bit
 @triton.jit
 def _fast_tanh(x: tl.tensor) -> tl.tensor:
-    return (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32)
+    # Near zero the formula cancels, and tanh(x) rounds to x.
+    return tl.where(tl.abs(x) < 1e-4, x, (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32))
 
 
 @triton.jit
@@ -67,8 +68,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @twin_of(tanh)
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    # Near zero the formula cancels, and tanh(x) rounds to x.
-    return tl.where(tl.abs(x) < 1e-4, x, _fast_tanh(x))
+    return _fast_tanh(x)
 
 
 @triton.jit
