@@ -1,6 +1,6 @@
-"""A `linear` for q8_0 weights in Triton, on torch tensors.
+"""A `linear` for q8_0 weights in Triton, on torch tensors. Without a GPU, the suite interprets the launch.
 
-lowbit conform --backend examples/kernels/triton_linear.py --format q8_0 --profile full
+lowbit conform --backend examples/kernels/triton_linear.py
 """
 
 import math
@@ -11,7 +11,6 @@ import triton.language as tl
 
 from lowbit import QuantizedTensor
 from lowbit.conformance import Unsupported
-from lowbit.triton_kernels.launch import launch  # compiles on a GPU, and interprets on a CPU
 
 TILE = 32
 BLOCK_SIZE, BLOCK_BYTES = tl.constexpr(32), tl.constexpr(34)  # a float16 scale, then 32 signed bytes
@@ -24,7 +23,7 @@ def linear(x: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None = None
     rows, y = x.reshape(m, k).contiguous(), x.new_empty((*x.shape[:-1], n))
     bias = None if bias is None else bias.contiguous()
     grid = (triton.cdiv(m, TILE) * triton.cdiv(n, TILE),)
-    launch(_linear, grid, x.device, rows, data, bias, y, m, n, k, TILE=TILE)
+    _linear[grid](rows, data, bias, y, m, n, k, TILE=TILE)
     return y
 
 

@@ -1,8 +1,9 @@
 """`lowbit conform`."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.progress import track
@@ -24,9 +25,7 @@ from lowbit.conformance.workers import default_jobs, start_importing
 from lowbit.formats import FORMATS
 
 if TYPE_CHECKING:
-    from lowbit.conformance.case import Recipe
     from lowbit.conformance.report import Report
-    from lowbit.conformance.suite import Suite
 
 MAX_CASES = 1_000_000
 INTERRUPTED = 130
@@ -66,7 +65,7 @@ def conform(
     jobs: Jobs = None,
     timeout: Timeout = 120,
     failures: Annotated[Path, typer.Option(metavar="FOLDER", help="Where replay files go.")] = Path("failures"),
-    shrink: Annotated[bool, typer.Option(help="Shrink and save the first failure of each op and rule.")] = True,
+    shrink: Annotated[bool, typer.Option(help="Explain, shrink and save failures.")] = True,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as JSON.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as JUnit XML.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML page.")] = None,
@@ -80,6 +79,7 @@ def conform(
     from lowbit.conformance.ops import OPS
     from lowbit.conformance.profiles import PROFILES, defined_ops, profile_cases
     from lowbit.conformance.real_weights import file_cases
+    from lowbit.conformance.redraws import Redraws
     from lowbit.conformance.report import Report
     from lowbit.conformance.suite import Suite
 
@@ -124,7 +124,7 @@ def conform(
             refuse(f"nothing to check: {cause}.")
         try:
             with refusing_bad_input():
-                _run(suite, recipes, report)
+                suite.check(recipes, report, Redraws(profile, seed, cases, not formats), _watch)
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
         finally:
@@ -147,18 +147,15 @@ def _usable_backends(report: "Report") -> list[str]:
     return [name for name in BACKENDS if not missing(name)]
 
 
-def _run(suite: "Suite", recipes: "list[Recipe]", report: "Report") -> None:
-    """However this ends, the report holds the cases that finished, in order."""
-    finished = {}
-    try:
-        for index, outcomes in track(suite.run(recipes), "Checking", len(recipes), console=error_console):
-            finished[index] = outcomes
-            for outcome in outcomes:
-                if outcome.failure:
-                    say(report.describe(outcome))
-    finally:
-        report.outcomes = [outcome for index in sorted(finished) for outcome in finished[index]]
-        report.partial = len(finished) < len(recipes)
+def _watch(finished: Iterator[Any], total: int) -> Iterator[Any]:
+    """Shows progress. A long run says at once that it has failed, though the explanation comes at its end."""
+    failing = set()
+    for index, results in track(finished, "Checking", total, console=error_console):
+        for _, _, outcome in results:
+            if outcome.failure and (outcome.op, outcome.backend) not in failing:
+                failing.add((outcome.op, outcome.backend))
+                error_console.out(printable(f"{outcome.op} fails on {outcome.backend}."))
+        yield index, results
 
 
 def _measure_suite(ops: list[str], profile: str, seed: int, cases: int | None, json: Path | None) -> int:
@@ -192,6 +189,8 @@ def _measure_suite(ops: list[str], profile: str, seed: int, cases: int | None, j
 def _publish(report: "Report", json: Path | None, junit: Path | None, html: Path | None) -> None:
     from lowbit.conformance.junit import to_junit
 
+    for explanation in report.explanations():
+        say(f"{explanation}\n")
     console.print(report.table())
     say("\n".join([*report.skips(), report.summary()]))
     if json is not None:

@@ -25,6 +25,7 @@ def replay(
         start_importing()
     from lowbit.conformance.backends import BACKENDS
     from lowbit.conformance.case import Recipe
+    from lowbit.conformance.pictures import values_of
     from lowbit.conformance.replay_file import load
     from lowbit.conformance.report import Report
     from lowbit.conformance.suite import Suite
@@ -36,10 +37,10 @@ def replay(
         if not backend and saved_backend not in BACKENDS:
             refuse(f"{file} failed on {saved_backend!r}, which is not one of lowbit's own. Name it with --backend.")
         suite = Suite(backend_names(backend) or [saved_backend], 0 if jobs == 0 else 1, timeout, plugins=plugins)
+    report = Report(seed)
     with suite, refusing_bad_input():
-        [(_, outcomes)] = suite.run([Recipe.of(case)])
-    report = Report(seed, outcomes=outcomes)
-    say(f"{case.op}: {case.with_values()}")
-    say("\n".join([*(report.describe(found, in_full=True) for found in report.failures), *report.skips()]))
+        suite.check([Recipe.of(case)], report)
+    say(f"{case.op}: {values_of(case)}")
+    say("\n".join([*report.explanations(), *report.skips()]))
     say(report.summary())
     raise typer.Exit(0 if report.passed else 1)

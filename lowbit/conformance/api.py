@@ -10,6 +10,7 @@ from lowbit.conformance.case import Recipe
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.plugins import import_plugins
 from lowbit.conformance.profiles import PROFILES, defined_ops, profile_cases
+from lowbit.conformance.redraws import Redraws
 from lowbit.conformance.replay_file import load
 from lowbit.conformance.report import Report
 from lowbit.conformance.suite import Suite
@@ -36,7 +37,7 @@ def conform(
         op, format: Only these. By default, every op that the backend defines and every format.
         cases: For each op and format, in place of the profile's number.
         timeout: Seconds after which a call in a worker counts as hung.
-        failures: A folder. With one, failures are shrunk and saved there for `replay`.
+        failures: A folder. With one, failures are explained, shrunk and saved there for `replay`.
         plugin: Files to import first. What this process has already registered needs none.
     """
     plugins = list(map(os.fspath, [plugin] if isinstance(plugin, str | os.PathLike) else plugin))
@@ -48,24 +49,27 @@ def conform(
         _check_integer("cases", cases, least=1)
     with _suite(backend, timeout, None if failures is None else Path(failures), seed, plugins) as suite:
         recipes = profile_cases(profile, defined_ops(ops, suite.backends), formats, seed, cases)
-        return Report(seed, profile, [outcome for _, outcomes in suite.run(recipes) for outcome in outcomes])
+        report = Report(seed, profile)
+        suite.check(recipes, report, Redraws(profile, seed, cases, not formats))
+    return report
 
 
 def assert_conforms(backend: Any, op: str | Sequence[str] = (), **options: Any) -> None:
-    """Raise AssertionError if a case fails or every case is skipped. The arguments are those of `conform`."""
+    """Raise AssertionError if a case fails or too few are accepted. The arguments are those of `conform`."""
     __tracebackhide__ = True  # pytest then shows the caller's line
     options.setdefault("failures", "failures")
     report = conform(backend, op, **options)
     if not report.passed:
-        raise AssertionError("\n".join([report.summary(), *report.explanations()]))
+        raise AssertionError("\n".join([*report.explanations(), *report.skips(), report.summary()]))
 
 
 def replay(file: str | Path, backend: Any, *, timeout: float = 120.0) -> Report:
     """Run a saved case again, as `lowbit replay` does. `backend` and `timeout` are those of `conform`."""
     case, _, seed = load(Path(file))
+    report = Report(seed)
     with _suite(backend, timeout, None, seed) as suite:
-        [(_, outcomes)] = suite.run([Recipe.of(case)])
-    return Report(seed, outcomes=outcomes)
+        suite.check([Recipe.of(case)], report)
+    return report
 
 
 def _suite(backend: Any, timeout: float, failures: Path | None, seed: int, plugins: Sequence[str] = ()) -> Suite:

@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import torch
 
-from lowbit.conformance.calls import BrokenContract, PlacedCall, call_on_jax, with_guarded_allocations
-from lowbit.conformance.case import Case, arrays_in
+from lowbit.conformance.calls import PlacedCall, call_on_jax, with_guarded_allocations
+from lowbit.conformance.case import Case
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.plugins import import_source
+from lowbit.conformance.triton_on_cpu import interpreted_launches
 from lowbit.formats import FORMATS
 from lowbit.ops.quantize import has_quantize_kernel
 
@@ -67,15 +68,15 @@ class Backend:
             return "only the reference quantises to this format"
         return None
 
-    def call(self, case: Case) -> Any:
+    def call(self, case: Case, guarded: bool = True) -> Any:
         """The result, on the host. Raises BrokenContract, or whatever the backend raises."""
-        result = self._call_once(case)
-        if case.repeat or self.on_gpu:
-            # Unguarded, since filling an allocation would hide a race between the kernels on either side of it.
-            again = self._call_once(case, guarded=False)
-            if [array.tobytes() for array in arrays_in(result)] != [array.tobytes() for array in arrays_in(again)]:
-                raise BrokenContract("the same call gives the same bits", "a second call gave another result")
-        return result
+        function = getattr(self.module, case.op)
+        if self.arrays == "jax":
+            return call_on_jax(function, case)
+        if guarded and self.arrays == "torch":
+            function = with_guarded_allocations(function)
+        with interpreted_launches() if self.how == self.device == "cpu" else contextlib.nullcontext():
+            return PlacedCall(function, case, self.device).checked()
 
     def choosing_kernels(self, case: Case) -> contextlib.AbstractContextManager[None]:
         """Drawn matrices are small, so two cases in three get the Triton kernels of a large layer or of other cards."""
@@ -93,14 +94,6 @@ class Backend:
         except RuntimeError:
             return False
         return True
-
-    def _call_once(self, case: Case, guarded: bool = True) -> Any:
-        function = getattr(self.module, case.op)
-        if self.arrays == "jax":
-            return call_on_jax(function, case)
-        if guarded and self.arrays == "torch":
-            function = with_guarded_allocations(function)
-        return PlacedCall(function, case, self.device).checked()
 
 
 def missing(name: str) -> str | None:

@@ -18,7 +18,7 @@ from lowbit.frameworks.torch_checks import torch_dtype
 
 
 class BrokenContract(Exception):
-    """The call returned, but it misused memory or was not repeatable."""
+    """The call returned, but it misused memory or could not be captured."""
 
     def __init__(self, rule: str, detail: str) -> None:
         super().__init__(f"{rule}: {detail}")

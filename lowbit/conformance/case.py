@@ -3,7 +3,7 @@
 import copy
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from lowbit.ops.trees import map_arrays
 from lowbit.tensor import QuantizedTensor
 
 IN_PLACE = "in place"
-MOST_VALUES_SHOWN = 16
+REDRAW_STRIDE = 1_000_003  # more than the cases of a run
 
 
 class Tiling(NamedTuple):
@@ -72,15 +72,6 @@ class Case:
             parts.append(f"{self.tiling.copies} copies of {' and '.join(self.tiling.arguments)}")
         return ", ".join(parts)
 
-    def with_values(self) -> str:
-        """The call, and a line for each array that is small enough to read."""
-        lines = [
-            f"{name} = [{', '.join(map(str, value.flat))}]"
-            for name, value in self.arguments.items()
-            if isinstance(value, np.ndarray) and 0 < value.size <= MOST_VALUES_SHOWN
-        ]
-        return "\n".join([str(self), *lines])
-
     def digest(self) -> str:
         """A hash of the call and of all its bytes."""
         digest = hashlib.sha256(f"{self.op} {self} {self.repeat} {self.graph}".encode())
@@ -109,11 +100,18 @@ class Case:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Makes a case when called. It is small and picklable, so that a worker makes the arrays itself."""
+    """Makes a case when called. `make` is small and picklable, so that a worker makes the arrays itself.
+
+    Attributes:
+        backend: The number of the only backend that is to run it.
+        candidates: Takes the place of `make`: the first of these that the backend accepts is the case.
+    """
 
     op: str
     format: str
     make: Callable[[], Case]
+    backend: int | None = None
+    candidates: Callable[[], Iterable[Callable[[], Case]]] | None = None
 
     @classmethod
     def of(cls, case: Case) -> "Recipe":
@@ -123,9 +121,11 @@ class Recipe:
         return self.make()
 
 
-def draw_case(op: Op, format: str, seed: int, index: int, refill: int = 0) -> Case:
-    """A `refill` other than 0 gives the same call on other values."""
-    draw = Refill(seed, op.name, format, index, refill) if refill else Draw(seed, op.name, format, index)
+def draw_case(op: Op, format: str, seed: int, index: int, refill: int = 0, redraw: int = 0) -> Case:
+    """A `refill` other than 0 gives the same call on other values, and a `redraw` another call to stand in for it."""
+    place = seed, op.name, format, index + redraw * REDRAW_STRIDE
+    draw = Refill(*place, refill) if refill else Draw(*place)
+    draw.round_sizes = redraw % 2 == 1
     arguments, definition = op.cases(draw), op.definition
     # The chance that an argument is not contiguous, and what it is then. Only "strided" gives a vector a stride.
     plain, mixed = (0.0, ()), (0.6, LAYOUTS[1:])
@@ -137,11 +137,11 @@ def draw_case(op: Op, format: str, seed: int, index: int, refill: int = 0) -> Ca
             allowed = [layout for layout in choices if name not in definition.mutates or layout in WRITABLE_LAYOUTS]
             layouts[name] = draw.one_of(*(("misaligned", "padded") if packed else allowed))
         if layouts.get(name) == "broadcast":
-            arguments[name] = map_arrays(_repeat_first, value)
+            arguments[name] = map_arrays(repeat_first, value)
     out = draw.one_of(*WRITABLE_LAYOUTS) if definition.takes_out and draw.chance(0.6) else None
     if definition.in_place and layouts.get(definition.in_place) != "broadcast" and draw.chance(0.3):
         out = IN_PLACE
-    label = f"case {index}, refill {refill}" if refill else f"case {index}"
+    label = f"case {index}" + f", redraw {redraw}" * bool(redraw) + f", refill {refill}" * bool(refill)
     case = Case(op.name, format, label, arguments, layouts, out, graph=index % 4 == 1 and not refill)
     # Rounding to 16 bits mostly hides a change in the order of a sum.
     return replace(case, repeat=draw.chance(0.35 if case.dtype == "float32" else 0.1))
@@ -170,7 +170,7 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def _repeat_first(array: np.ndarray) -> np.ndarray:
+def repeat_first(array: np.ndarray) -> np.ndarray:
     return np.broadcast_to(array[:1], array.shape).copy() if array.ndim else array
 
 

@@ -22,7 +22,13 @@ def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 class Draw:
-    """A stream that depends only on the seed, the op, the format and the case's index."""
+    """A stream that depends only on the seed, the op, the format and the case's index.
+
+    Attributes:
+        round_sizes: Set for some of the cases that replace refused ones, since many kernels take only whole tiles.
+    """
+
+    round_sizes = False
 
     def __init__(self, seed: int, op: str, format: str, index: int, stream: int = 0) -> None:
         self.format = format
@@ -43,11 +49,23 @@ class Draw:
         order = np.random.default_rng([int(self._turns.integers(2**32)), lap]).permutation(len(options))
         return options[order[place]]
 
+    def seldom(self, cases: int) -> bool:
+        """True once in so many cases, by `in_turn`, but never in the first: that may be the only one of its format."""
+        return self.in_turn(True, *[False] * (cases - 1)) and self.index > 0
+
+    def sizes(self, drawn: T, *round_ones: T) -> T:
+        return self.one_of(*round_ones) if self.round_sizes else drawn
+
     def chance(self, probability: float) -> bool:
         return bool(self.random.random() < probability)
 
     def float_dtype(self) -> np.dtype:
         return self.one_of(*FLOAT_DTYPES)
+
+    def magnitudes(self, shape: Sequence[int], dtype: DTypeLike, most: int = 126) -> np.ndarray:
+        """A `scale` for each row: powers of two from 2^-most to 2^most, or in float16 from subnormal to largest."""
+        exponents = [-21, -12, 0, 7, 14] if dtype == np.float16 else [-most, -most // 2, -20, 0, 20, most // 2, most]
+        return np.resize(2.0 ** self.random.permutation(exponents), shape)
 
     def floats(
         self,
@@ -55,7 +73,7 @@ class Draw:
         dtype: DTypeLike | None = None,
         *,
         texture: str | None = None,
-        scale: float = 1.0,
+        scale: float | np.ndarray = 1.0,
         non_finite: bool = False,
     ) -> np.ndarray:
         """Values of about `scale`, in a texture from TEXTURES or "integers". `non_finite` adds a few NaNs and Infs."""
@@ -70,6 +88,17 @@ class Draw:
         if non_finite:
             values = self.sprinkle(values, [np.nan, np.inf, -np.inf], self.one_of(1, 2, 3))
         return narrow(values, dtype)
+
+    def indices(self, shape: Sequence[int], count: int, highest: int | None = None) -> np.ndarray:
+        """Into `count` items, in any integer type. Some are out of range, or would be in range if cut to 32 bits."""
+        dtype, *far = self.one_of(
+            (np.int32, -(2**31), 2**31 - 1),
+            (np.int64, 2**32 + 1, -(2**32)),
+            self.one_of((np.int8, -128), (np.uint8, 255), (np.int16, -256), (np.uint16, 2**16 - 1), (np.uint32, 2**31)),
+        )
+        limits = np.iinfo(dtype)
+        edges = [edge for edge in (-1, count, count - 1, *far) if limits.min <= edge <= limits.max]
+        return self.integers(shape, dtype, 0, min(count - 1 if highest is None else highest, limits.max), edges=edges)
 
     def integers(
         self, shape: Sequence[int], dtype: DTypeLike, low: int, high: int, *, edges: Sequence[int] = ()

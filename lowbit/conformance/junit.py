@@ -22,10 +22,10 @@ def to_junit(report: Report) -> str:
                 SubElement(test, "failure", message=outcome.failure.rule).text = report.describe(outcome, in_full=True)
             elif outcome.reason:
                 SubElement(test, "skipped", message=outcome.reason)
-    if not report.passed and (report.partial or not report.failures):
+    if not report.passed and (report.partial or report.shortfalls or not report.failures):
         # No test has failed, or some never ran, and a CI system would show either as green.
         run = SubElement(SubElement(root, "testsuite", name="run"), "testcase", classname="run", name="is complete")
-        SubElement(run, "error", message=report.summary())
+        SubElement(run, "error", message=report.summary()).text = "\n".join(report.skips())
     for element in (root, *root):
         for count, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
             element.set(count, str(len(element.findall(f".//{tag}"))))

@@ -1,17 +1,49 @@
 """Which cases a run takes."""
 
-import functools
+import math
+import random
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from lowbit.conformance.case import Case, Recipe, draw_case
 from lowbit.conformance.large import large_cases
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.runner import BackendInfo
+from lowbit.conformance.simpler import changed_options, with_arguments
 
 # The multiple of each op's default count, and how many sets of values each of those calls gets.
 RANDOM_PROFILES = {"quick": (1, 1), "full": (10, 1), "soak": (10, 30)}
 PROFILES = (*RANDOM_PROFILES, "large")
 MOST_CASES = 1_000_000
+# An op's `count` is for each of this many formats. Fewer formats share the same total, so that a kernel for one format
+# is checked as well as a general one. In the quick profile more formats do too, so that it stays quick.
+BUDGET_IN_FORMATS, MOST_SHARES = 16, 8
+MOST_RELAXED = 3
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Makes a random case when called.
+
+    Attributes:
+        relaxed: For a kernel that refuses it. 1 drops the layouts, 2 also some of the options, and 3 all of them.
+    """
+
+    op: str
+    format: str
+    seed: int
+    index: int
+    refill: int = 0
+    redraw: int = 0
+    relaxed: int = 0
+
+    def __call__(self) -> Case:
+        case = draw_case(OPS[self.op], self.format, self.seed, self.index, self.refill, self.redraw)
+        if not self.relaxed:
+            return case
+        defaults, coin = changed_options(case), random.Random(f"{self.index} {self.redraw}")
+        dropped = {name: value for name, value in defaults.items() if coin.random() < (self.relaxed - 1) / 2}
+        return replace(with_arguments(case, **dropped), label=f"{case.label}, made plainer", layouts={}, out=None)
 
 
 def profile_cases(
@@ -22,21 +54,28 @@ def profile_cases(
         if count is not None:
             raise ValueError("the large profile chooses its own cases, so it takes no number of them.")
         return large_cases(ops, formats, seed)
-    multiple, fills = RANDOM_PROFILES[profile]
-    counts = {
-        (op, format): OPS[op].count * multiple if count is None else count
-        for op in ops
-        for format in OPS[op].formats or ("",)
-        if not formats or format in formats
-    }
+    _, fills = RANDOM_PROFILES[profile]
+    chosen = {op: [format for format in OPS[op].formats or ("",) if not formats or format in formats] for op in ops}
+    counts = {(op, format): count or share(profile, op, len(chosen[op])) for op in ops for format in chosen[op]}
     if (total := sum(counts.values()) * fills) > MOST_CASES:
         raise ValueError(f"that makes {total:,} cases, but a run takes at most {MOST_CASES:,}. Use several seeds.")
     return [
-        Recipe(op, format, functools.partial(_case, op, format, seed, index, refill))
+        Recipe(op, format, drawn)
         for (op, format), calls in counts.items()
-        for index in range(calls)
-        for refill in range(fills)
+        for drawn in drawn_cases(profile, op, format, seed, calls)
     ]
+
+
+def drawn_cases(profile: str, op: str, format: str, seed: int, calls: int) -> list[Drawn]:
+    _, fills = RANDOM_PROFILES[profile]
+    return [Drawn(op, format, seed, index, refill) for index in range(calls) for refill in range(fills)]
+
+
+def share(profile: str, op: str, formats: int) -> int:
+    """The number of calls for each of so many formats."""
+    multiple, _ = RANDOM_PROFILES[profile]
+    factor = min(BUDGET_IN_FORMATS / formats, MOST_SHARES) if OPS[op].formats else 1
+    return math.ceil(OPS[op].count * multiple * (factor if profile == "quick" else max(factor, 1)))
 
 
 def defined_ops(wanted: Sequence[str], backends: Sequence[BackendInfo]) -> list[str]:
@@ -49,7 +88,3 @@ def defined_ops(wanted: Sequence[str], backends: Sequence[BackendInfo]) -> list[
             message += " A worker cannot import an op from a notebook: pass the backend's module in place of its name."
         raise ValueError(message)
     return list(wanted or defined)
-
-
-def _case(op: str, format: str, seed: int, index: int, refill: int) -> Case:
-    return draw_case(OPS[op], format, seed, index, refill)

@@ -1,7 +1,8 @@
 """Runs a case on backends, in this process."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -10,14 +11,16 @@ import torch
 
 from lowbit.conformance.backends import Backend, Unsupported, as_backend, load_backend
 from lowbit.conformance.calls import BrokenContract, PlacedCall, replay_as_graph
-from lowbit.conformance.case import Case, Recipe
+from lowbit.conformance.case import Case, arrays_in
 from lowbit.conformance.op import Expected
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.oracle import limit_compiled
 from lowbit.conformance.plugins import Additions, describe_error
 from lowbit.conformance.tiling import call_tiled
-from lowbit.conformance.verdict import Failure, Verdict, judge
+from lowbit.conformance.triton_on_cpu import NeedsGpu
+from lowbit.conformance.verdict import VALUE_RULES, ErrorMap, Failure, judge
 
+Outputs = tuple[np.ndarray, ...]
 Alternatives = Sequence[tuple[Expected, ...]]
 
 MOST_COMPILED = 256  # programs; a worker then stays near 1 GB
@@ -26,6 +29,7 @@ RAISES = "a valid call does not raise"
 CRASHES = "a valid call does not crash"
 HANGS = "a valid call returns"
 POISONS = "a valid call leaves the device working"
+UNREPEATABLE = "the same call gives the same bits"
 UNCAPTURABLE = "a call can be captured in a CUDA graph"
 STALE_GRAPH = "a CUDA graph replays on new inputs"
 
@@ -37,8 +41,12 @@ class Outcome:
     Attributes:
         elements, error: Those of its Verdict.
         reason: Why it was skipped.
-        shrunk: The smallest call found that breaks the same rule, whose values `failure` then describes.
+        refused: Whether that was because the kernel raised `Unsupported`.
+        shrunk: In the plainest of the failures that share a `fault`: the smallest call found that fails likewise.
+            `failure` and `values` then describe that call's result.
         replay: The command that runs that call again.
+        clues: What the failures have in common.
+        errors: Where the result is wrong before shrinking.
     """
 
     op: str
@@ -55,6 +63,28 @@ class Outcome:
     reason: str | None = None
     shrunk: str | None = None
     replay: str | None = None
+    refused: bool = False
+    clues: tuple[str, ...] = ()
+    values: str | None = None
+    errors: ErrorMap | None = None
+
+    @property
+    def fault(self) -> tuple[str, str, str] | None:
+        """Equal for failures that are likely to have one cause. One bug breaks any of the rules on values."""
+        if self.failure is None:
+            return None
+        return self.op, self.backend, "values" if self.failure.rule in VALUE_RULES else self.failure.rule
+
+    @property
+    def is_evidence(self) -> bool:
+        return bool(self.elements or self.failure)
+
+
+class Called(NamedTuple):
+    """A call before it is judged. Each of `results` has outputs, and the rule that they break if they are wrong."""
+
+    outcome: Outcome
+    results: Sequence[tuple[Outputs, str | None]] = ()
 
 
 class BackendInfo(NamedTuple):
@@ -81,22 +111,32 @@ class Checker:
     def describe(self) -> list[BackendInfo]:
         return [BackendInfo(backend.name, backend.how, backend.on_gpu, backend.ops) for backend in self._backends]
 
-    def prepare(self, recipe: Recipe) -> Outcome:
-        """Make the case and its expectation. Gives the part of an outcome that all backends share."""
+    def prepare(self, format: str, make: Callable[[], Case]) -> Outcome:
+        """Makes the case. Gives the part of an outcome that all backends share."""
         if self._additions:
-            self._additions.require(recipe.format)
-        self._case = recipe()
-        wanted = any(backend.supports(self._case) for backend in self._backends)
-        self._alternatives = expectation(self._case) if wanted else ()
+            self._additions.require(format)
+        self._case = make()
+        self._expectation = functools.cache(functools.partial(expectation, self._case))
         return _about(self._case)
 
-    def attempt(self, backend: int) -> Outcome:
-        return attempt(self._case, self._backends[backend], self._alternatives)
+    def call(self, backend: int) -> None:
+        self._called = call(self._case, self._backends[backend])
+
+    def conclude(self) -> Outcome:
+        """Apart from `call`, so that the timeout is for the kernel alone. A refused case needs no reference."""
+        return conclude(self._called, self._expectation() if self._called.results else ())
+
+    def outputs(self) -> Outputs:
+        return self._called.results[0][0] if self._called.results else ()
 
 
 def check(case: Case, backends: Sequence[Backend]) -> list[Outcome]:
     alternatives = expectation(case)
     return [attempt(case, backend, alternatives) for backend in backends]
+
+
+def attempt(case: Case, backend: Backend, alternatives: Alternatives) -> Outcome:
+    return conclude(call(case, backend), alternatives)
 
 
 def expectation(case: Case) -> Alternatives:
@@ -105,46 +145,61 @@ def expectation(case: Case) -> Alternatives:
         return OPS[case.op].expect(**case.arguments)
 
 
-def attempt(case: Case, backend: Backend, alternatives: Alternatives) -> Outcome:
+def call(case: Case, backend: Backend) -> Called:
     about = replace(_about(case), backend=backend.name, how=backend.how, reason=backend.reason_to_skip(case))
     if about.reason is not None:
-        return about
+        return Called(about)
     try:
         # A kernel in NumPy would warn of every NaN that it is given.
         with np.errstate(all="ignore"), backend.choosing_kernels(case):
-            verdict = _verdict(case, backend, alternatives)
-    except Unsupported as error:
-        return replace(about, reason=str(error) or "unsupported")
+            return _called(case, backend, about)
+    except (Unsupported, NeedsGpu) as error:
+        return Called(replace(about, reason=str(error) or "unsupported", refused=isinstance(error, Unsupported)))
     except BrokenContract as broken:
-        verdict = Verdict(broken.failure)
+        failure = broken.failure
     except (Exception, SystemExit) as error:
         if case.tiling and isinstance(error, torch.OutOfMemoryError):
-            return replace(about, reason="the GPU has too little free memory")
-        verdict = Verdict(Failure(RAISES if backend.device_works() else POISONS, describe_error(error)))
-    status: Literal["passed", "failed"] = "failed" if verdict.failure else "passed"
-    return replace(about, status=status, elements=verdict.elements, error=verdict.error, failure=verdict.failure)
+            return Called(replace(about, reason="the GPU has too little free memory"))
+        failure = Failure(RAISES if backend.device_works() else POISONS, describe_error(error))
+    return Called(replace(about, status="failed", failure=failure))
 
 
-def _verdict(case: Case, backend: Backend, alternatives: Alternatives) -> Verdict:
-    op, function = OPS[case.op], getattr(backend.module, case.op)
+def conclude(called: Called, alternatives: Alternatives) -> Outcome:
+    """Wrong values come before any other failure: an output that is never written also differs on a repeat."""
+    outcome = called.outcome
+    for outputs, rule in called.results:
+        verdict = judge(outputs, alternatives)
+        outcome = replace(outcome, elements=verdict.elements, error=max(outcome.error, verdict.error))
+        if failure := verdict.failure:
+            return replace(outcome, status="failed", failure=Failure(rule or failure.rule, failure.detail))
+    return outcome
 
-    def judged(result: Any) -> Verdict:
-        return judge(op.observe(result, case.arguments), alternatives)
+
+def _called(case: Case, backend: Backend, about: Outcome) -> Called:
+    function, outcome = getattr(backend.module, case.op), replace(about, status="passed")
+
+    def observed(result: Any) -> Outputs:
+        return OPS[case.op].observe(result, case.arguments)
 
     if case.tiling and backend.device:
-        extremes = map(judged, call_tiled(function, case, backend.device))
-        return max(extremes, key=lambda verdict: (verdict.failure is not None, verdict.error))
-    verdict = judged(backend.call(case))
-    if verdict.failure or not (case.graph and backend.graphs and backend.device == "cuda"):
-        return verdict
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as it is for an empty input
-            replayed = replay_as_graph(PlacedCall(function, case, "cuda"))
-    except RuntimeError as error:
-        return Verdict(Failure(UNCAPTURABLE, describe_error(error.__context__ or error)))
-    failure = judged(replayed).failure
-    return verdict if failure is None else replace(verdict, failure=Failure(STALE_GRAPH, failure.detail))
+        return Called(outcome, [(observed(extreme), None) for extreme in call_tiled(function, case, backend.device)])
+    result = backend.call(case)
+    results: list[tuple[Outputs, str | None]] = [(observed(result), None)]
+    # Unguarded, since filling an allocation would hide a race between the kernels on either side of it.
+    if (case.repeat or backend.on_gpu) and _bytes(result) != _bytes(backend.call(case, guarded=False)):
+        outcome = replace(about, status="failed", failure=Failure(UNREPEATABLE, "a second call gave another result"))
+    elif case.graph and backend.graphs and backend.device == "cuda":
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as it is for an empty input
+                results.append((observed(replay_as_graph(PlacedCall(function, case, "cuda"))), STALE_GRAPH))
+        except RuntimeError as error:
+            raise BrokenContract(UNCAPTURABLE, describe_error(error.__context__ or error)) from None
+    return Called(outcome, results)
+
+
+def _bytes(result: Any) -> list[bytes]:
+    return [array.tobytes() for array in arrays_in(result)]
 
 
 def _about(case: Case) -> Outcome:

@@ -1,4 +1,4 @@
-"""Cuts a failing case down to a small one that breaks the same rule."""
+"""Cuts a failing case down to a small one that fails in the same way."""
 
 import functools
 import itertools
@@ -10,29 +10,36 @@ from typing import Any
 
 import numpy as np
 
-from lowbit.arrays import FLOATS
 from lowbit.conformance.case import Case, leaves, map_leaves
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.packed import whole_blocks
+from lowbit.conformance.pictures import MOST_SHOWN
+from lowbit.conformance.simpler import changed_options, finite, is_float, with_arguments
 from lowbit.tensor import QuantizedTensor, array_layout
-
-SECONDS = 15.0  # for one failure: each new shape costs a compilation
 
 Step = Callable[[Case], Iterator[Case]]
 
 
-def shrink(case: Case, still_fails: Callable[[Case], bool], seconds: float = SECONDS) -> Case:
+def shrink(case: Case, still_fails: Callable[[Case], bool], seconds: float) -> Case:
     """Take each step for as long as the case still fails, until none helps or the time is up."""
     deadline, tried = time.monotonic() + seconds, {case.digest()}
 
     def helps(candidate: Case) -> bool:
-        if time.monotonic() > deadline or candidate.digest() in tried or not _is_valid(candidate):
+        if time.monotonic() > deadline or candidate.digest() in tried or not is_valid(candidate):
             return False
         tried.add(candidate.digest())
         return still_fails(candidate)
 
-    cuts = [functools.partial(_cuts, axis=axis) for axis in _sizes(case)]
-    steps: list[Step] = [_plainer_calls, _fewer_items, *cuts, _default_options, _plainer_values, _joint_cuts]
+    cuts = [functools.partial(_cuts, axis=axis) for axis in sizes_of(case)]
+    steps: list[Step] = [
+        _plainer_calls,
+        _fewer_items,
+        *cuts,
+        _default_options,
+        _joint_cuts,
+        _plainer_values,
+        _more_zeros,
+    ]
     while True:
         start = case
         for step in steps:
@@ -42,7 +49,7 @@ def shrink(case: Case, still_fails: Callable[[Case], bool], seconds: float = SEC
             return case
 
 
-def _is_valid(case: Case) -> bool:
+def is_valid(case: Case) -> bool:
     try:
         case.validate(OPS[case.op])
     except (ValueError, TypeError):
@@ -60,55 +67,62 @@ def _plainer_calls(case: Case) -> Iterator[Case]:
 def _fewer_items(case: Case) -> Iterator[Case]:
     for name, value in case.arguments.items():
         if isinstance(value, list):
-            yield from (_with(case, name, value[part]) for part in _parts(len(value), 1))
+            yield from (with_arguments(case, **{name: value[part]}) for part in _parts(len(value), 1))
         elif name == "k" and isinstance(value, int):
-            yield from (_with(case, name, k) for k in (1, value // 2))
+            yield from (with_arguments(case, k=k) for k in (1, value // 2))
 
 
 def _default_options(case: Case) -> Iterator[Case]:
-    for name, parameter in OPS[case.op].definition.signature.parameters.items():
-        if name in case.arguments and isinstance(parameter.default, bool | float | str | None):
-            yield _with(case, name, parameter.default)
+    return (with_arguments(case, **{name: default}) for name, default in changed_options(case).items())
 
 
 def _plainer_values(case: Case) -> Iterator[Case]:
-    def finite(array: np.ndarray) -> np.ndarray:
-        return np.where(np.isfinite(array), array, array.dtype.type(1))
-
-    def whole(array: np.ndarray) -> np.ndarray:
-        return np.asarray(np.round(array.astype(np.float64)), array.dtype)
-
     for name, value in case.arguments.items():
-        if isinstance(value, np.ndarray) and value.dtype.name in FLOATS:
+        if is_float(value):
             with np.errstate(all="ignore"):
-                plainer = [finite(value), whole(value)]
-            yield from (_with(case, name, array) for array in plainer)
+                plainer = [finite(value), np.asarray(np.round(value.astype(np.float64)), value.dtype)]
+            yield from (with_arguments(case, **{name: array}) for array in plainer)
+        elif isinstance(value, np.ndarray):
+            yield from (with_arguments(case, **{name: np.asarray(value // step)}) for step in (16, 2))
+
+
+def _more_zeros(case: Case) -> Iterator[Case]:
+    """For an array that cannot be cut short enough to read, such as a row that must hold a whole block."""
+    for name, value in case.arguments.items():
+        if is_float(value) and value.size > MOST_SHOWN and np.count_nonzero(value) > 1:
+            for half in np.array_split(np.flatnonzero(value), 2)[::-1]:
+                sparser = value.copy()
+                sparser.flat[half] = 0
+                yield with_arguments(case, **{name: sparser})
 
 
 def _cuts(case: Case, axis: str) -> Iterator[Case]:
-    unit = whole_blocks(case.format, 1) if axis == "k" and case.format else 1
-    return (_cut(case, axis, part) for part in _parts(_sizes(case).get(axis, 0), unit))
+    return (cut(case, axis, part) for part in _parts(sizes_of(case).get(axis, 0), unit_of(case, axis)))
+
+
+def unit_of(case: Case, axis: str) -> int:
+    return whole_blocks(case.format, 1) if axis == "k" and case.format else 1
 
 
 def _joint_cuts(case: Case) -> Iterator[Case]:
     """Halves two axes at once, for those that belong together, as channels do with their frequencies."""
-    even = [(axis, size // 2) for axis, size in _sizes(case).items() if size and size % 2 == 0 and axis != "k"]
+    even = [(axis, size // 2) for axis, size in sizes_of(case).items() if size and size % 2 == 0 and axis != "k"]
     for (one, half), (other, other_half) in itertools.combinations(even, 2):
-        yield _cut(_cut(case, one, slice(half)), other, slice(other_half))
-        yield _cut(_cut(case, one, slice(half, None)), other, slice(other_half, None))
+        yield cut(cut(case, one, slice(half)), other, slice(other_half))
+        yield cut(cut(case, one, slice(half, None)), other, slice(other_half, None))
 
 
-def _cut(case: Case, axis: str, part: slice) -> Case:
-    size, arguments = _sizes(case)[axis], dict(case.arguments)
+def cut(case: Case, axis: str, part: slice) -> Case:
+    size, arguments = sizes_of(case)[axis], dict(case.arguments)
 
-    def cut(name: str, array: Any) -> Any:
+    def cut_one(name: str, array: Any) -> Any:
         # An axis of another length is broadcast, and stays whole.
-        axes = zip(_axes(case, name, array), array.shape)
+        axes = zip(axes_of(case, name, array), array.shape)
         index = tuple(part if found == (axis, size) else slice(None) for found in axes)
         return _cut_weights(array, index) if isinstance(array, QuantizedTensor) else np.array(array[index])
 
     for name in OPS[case.op].axes.keys() & arguments.keys():
-        arguments[name] = map_leaves(functools.partial(cut, name), arguments[name])
+        arguments[name] = map_leaves(functools.partial(cut_one, name), arguments[name])
     return replace(case, arguments=arguments)
 
 
@@ -117,21 +131,22 @@ def _parts(size: int, unit: int) -> list[slice]:
     count = size // unit
     if count < 2:
         return []
+    past_a_tile = (2 ** ((count - 1).bit_length() - 1) + 1) * unit
     half, near = count // 2 * unit, [slice(size - unit), slice(unit, size)] if count <= 8 else []
-    return [slice(unit), slice(min(2 * unit, half)), slice(half), slice(half, size), *near]
+    return [slice(unit), slice(min(2 * unit, half)), slice(half), slice(half, size), slice(past_a_tile), *near]
 
 
-def _axes(case: Case, name: str, array: Any) -> list[str]:
-    forms = [form.split() for form in OPS[case.op].axes[name].split("|")]
+def axes_of(case: Case, name: str, array: Any) -> list[str]:
+    forms = [form.split() for form in OPS[case.op].axes.get(name, "").split("|")]
     form = next((form for form in forms if len(form) == len(array.shape)), forms[0])
     return ([""] * len(array.shape) + form)[len(form) :]
 
 
-def _sizes(case: Case) -> dict[str, int]:
+def sizes_of(case: Case) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for name in OPS[case.op].axes:
         for array in leaves(case.arguments.get(name)):
-            for axis, size in zip(_axes(case, name, array), array.shape):
+            for axis, size in zip(axes_of(case, name, array), array.shape):
                 sizes[axis] = max(size, sizes.get(axis, 0))
     return sizes
 
@@ -153,8 +168,3 @@ def _cut_weights(w: QuantizedTensor, index: tuple[slice, ...]) -> QuantizedTenso
         name: w.arrays[name][tuple(map(slice, size))].copy() for name, (size, _) in layout.items() if name != "data"
     }
     return replace(w, shape=shape, arrays={"data": data, **arrays})
-
-
-def _with(case: Case, name: str, value: Any) -> Case:
-    layouts = {other: layout for other, layout in case.layouts.items() if other != name or value is not None}
-    return replace(case, arguments=case.arguments | {name: value}, layouts=layouts)

@@ -5,26 +5,37 @@ import itertools
 import queue
 import shlex
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from lowbit.arrays import cdiv
 from lowbit.conformance.backends import BACKENDS
 from lowbit.conformance.case import Case, Recipe
+from lowbit.conformance.explain import explain, format_clue, plainness
 from lowbit.conformance.oracle import QUICK_XLA_FLAGS, limit_compiled
 from lowbit.conformance.plugins import Additions
+from lowbit.conformance.redraws import Redraws
 from lowbit.conformance.replay_file import save_failure
-from lowbit.conformance.runner import CRASHES, HANGS, POISONS, UNCAPTURABLE, BackendInfo, Checker, Outcome
+from lowbit.conformance.report import Report
+from lowbit.conformance.runner import CRASHES, HANGS, POISONS, UNCAPTURABLE, BackendInfo, Checker, Outcome, Outputs
 from lowbit.conformance.schedule import Schedule
-from lowbit.conformance.shrink import shrink
-from lowbit.conformance.verdict import Failure
+from lowbit.conformance.verdict import VALUE_RULES, Failure
 from lowbit.conformance.workers import InProcess, Worker, WorkerHung, WorkerLost
 
 IMPORT_TIMEOUT = 300.0
 MOST_LEFT_COMPILED = 32  # in the caller's process
+MOST_FAILURES_READ = 32  # of those that share a fault
 
 AnyWorker = Worker | InProcess
+Watch = Callable[[Iterator[Any], int], Iterable[Any]]  # passes on a number of finished cases, as a progress bar does
+
+
+class Result(NamedTuple):
+    recipe: Recipe
+    backend: int
+    outcome: Outcome
 
 
 class Suite:
@@ -33,7 +44,7 @@ class Suite:
     Args:
         backends: Names or paths. In this process, also modules or other objects with ops as attributes.
         timeout: Seconds that one backend may take over one case, compiling included.
-        failures: The folder for replay files. With None, failures are neither shrunk nor saved.
+        failures: The folder for replay files. With None, failures are neither explained nor saved.
         quick: Whether workers compile the reference unoptimised, which takes a sixth of the time.
         plugins: Those that this process has imported, for the workers to import too.
     """
@@ -55,7 +66,6 @@ class Suite:
         self._workers: list[AnyWorker] = [Worker(make, environment) for _ in range(jobs)] or [InProcess(make)]
         self._given, self._timeout, self._failures, self._seed = backends, timeout, failures, seed
         self._plugins = plugins
-        self._first_failures: dict[tuple[str, str, str], Outcome] = {}
         try:
             self.backends: list[BackendInfo] = self._workers[0].call("describe", timeout=IMPORT_TIMEOUT)
         except BaseException as error:
@@ -73,8 +83,47 @@ class Suite:
         if isinstance(self._workers[0], InProcess):
             limit_compiled(MOST_LEFT_COMPILED)
 
-    def run(self, recipes: Sequence[Recipe]) -> Iterator[tuple[int, list[Outcome]]]:
-        """Each case's index and outcomes, as it finishes."""
+    def check(
+        self, recipes: Sequence[Recipe], report: Report, redraws: Redraws | None = None, watch: Watch | None = None
+    ) -> None:
+        """Runs the cases, replaces those that are refused, and explains the failures.
+
+        However this ends, the report holds the cases that finished, in order.
+        """
+        done: list[Result] = []
+        report.partial = True
+        try:
+            self._run_all(recipes, done, redraws, watch)
+            if redraws:
+                self._run_all(redraws.probes(), done, redraws, watch)
+                self._run_all(redraws.replacements(), done, redraws, watch)
+                report.shortfalls = redraws.shortfalls()
+            report.partial = False
+        finally:
+            report.outcomes = [result.outcome for result in done]
+        if self._failures is None:
+            return
+        for fault in dict.fromkeys(outcome.fault for outcome in report.failures):
+            place, lead = self._explained({i: result for i, result in enumerate(done) if result.outcome.fault == fault})
+            report.outcomes[place] = replace(lead, clues=(*format_clue(report.outcomes, lead), *lead.clues))
+
+    def _run_all(
+        self, recipes: Sequence[Recipe], done: list[Result], redraws: Redraws | None, watch: Watch | None
+    ) -> None:
+        finished: dict[int, list[Result]] = {}
+        try:
+            runs = self._run(recipes)
+            for index, results in watch(runs, len(recipes)) if watch and recipes else runs:
+                finished[index] = results
+        finally:
+            ordered = [result for index in sorted(finished) for result in finished[index]]
+            done += ordered
+        if redraws:
+            for result in ordered:
+                redraws.note(*result)
+
+    def _run(self, recipes: Sequence[Recipe]) -> Iterator[tuple[int, list[Result]]]:
+        """Each case's index and results, as it finishes."""
         if len(self._workers) == 1:
             yield from enumerate(self._finish(self._workers[0], recipe) for recipe in recipes)
             return
@@ -94,17 +143,28 @@ class Suite:
                 raise result
             yield result
 
-    def _finish(self, worker: AnyWorker, recipe: Recipe) -> list[Outcome]:
-        outcomes = list(self._attempts(worker, recipe, range(len(self.backends))))
-        return [self._explained(worker, recipe, *pair) for pair in enumerate(outcomes)]
+    def _finish(self, worker: AnyWorker, recipe: Recipe) -> list[Result]:
+        if worker.running and worker.bloated:
+            worker.stop()
+        backends = range(len(self.backends)) if recipe.backend is None else [recipe.backend]
+        if recipe.candidates is None:
+            return [
+                Result(recipe, *pair) for pair in zip(backends, self._attempts(worker, recipe, backends), strict=True)
+            ]
+        for candidate in (replace(recipe, make=make) for make in recipe.candidates()):
+            [outcome] = self._attempts(worker, candidate, backends)
+            if outcome.is_evidence:
+                return [Result(candidate, backends[0], outcome)]
+        return []
 
     def _attempts(self, worker: AnyWorker, recipe: Recipe, backends: Sequence[int]) -> Iterator[Outcome]:
         about = None
         for backend in backends:
             if about is None or not worker.running:
-                about = worker.call("prepare", recipe)
+                about = worker.call("prepare", recipe.format, recipe.make)
             try:
-                outcome = worker.call("attempt", backend, timeout=self._timeout)
+                worker.call("call", backend, timeout=self._timeout)
+                outcome = worker.call("conclude")
             except WorkerLost as lost:
                 name, how, *_ = self.backends[backend]
                 failure = Failure(HANGS if isinstance(lost, WorkerHung) else CRASHES, str(lost))
@@ -114,33 +174,29 @@ class Suite:
                 worker.stop()
             yield outcome
 
-    def _explained(self, worker: AnyWorker, recipe: Recipe, backend: int, outcome: Outcome) -> Outcome:
-        """The first failure of each op, backend and rule is shrunk and saved. One fault often fails many cases."""
-        if outcome.failure is None or self._failures is None:
-            return outcome
-        failure = outcome.failure
-        if self._first_failures.setdefault((outcome.op, outcome.backend, failure.rule), outcome) is not outcome:
-            return outcome
+    def _explained(self, failed: dict[int, Result]) -> tuple[int, Outcome]:
+        """Explains and saves the plainest of the failures that share a fault. Gives its key and its new outcome."""
+        worker, places = self._workers[0], list(failed)
+        places = places[:: cdiv(len(places), MOST_FAILURES_READ)]
+        cases = {place: failed[place].recipe() for place in places}
+        places.sort(key=lambda place: plainness(cases[place], failed[place].outcome))
+        case, (_, backend, lead) = cases[places[0]], failed[places[0]]
 
-        def still_fails(candidate: Case) -> bool:
-            nonlocal failure
-            [again] = self._attempts(worker, Recipe.of(candidate), [backend])
-            if again.failure is None or again.failure.rule != failure.rule:
-                return False
-            failure = again.failure
-            return True
+        def run(candidate: Case) -> tuple[Outcome, Outputs]:
+            [outcome] = self._attempts(worker, Recipe.of(candidate), [backend])
+            is_wrong = outcome.failure and outcome.failure.rule in VALUE_RULES
+            return outcome, worker.call("outputs") if is_wrong else ()
 
-        case = recipe()
+        assert lead.failure is not None and self._failures is not None
         # Each try of a hang costs the whole timeout, and this process cannot recover its device.
-        fatal = failure.rule in (POISONS, UNCAPTURABLE) and isinstance(worker, InProcess)
-        if not (failure.rule == HANGS or fatal or case.tiling):
-            case = shrink(case, still_fails)
-        outcome = replace(outcome, failure=failure, shrunk=case.with_values())
+        fatal = lead.failure.rule in (POISONS, UNCAPTURABLE) and isinstance(worker, InProcess)
+        if not (lead.failure.rule == HANGS or fatal or case.tiling):
+            case, lead = explain([cases[place] for place in places], lead, run)
         try:
-            path = save_failure(self._failures, case, outcome.backend, self._seed)
+            path = save_failure(self._failures, case, lead.backend, self._seed)
         except OSError as error:
-            return replace(outcome, replay=f"not saved: {error}")
-        return replace(outcome, replay=_how_to_replay(path, self._given[backend], self._plugins))
+            return places[0], replace(lead, replay=f"not saved: {error}")
+        return places[0], replace(lead, replay=_how_to_replay(path, self._given[backend], self._plugins))
 
 
 def _how_to_replay(path: Path, backend: Any, plugins: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from lowbit.arrays import FLOATS, describe, dtype_name
 from lowbit.conformance.op import Expected
 from lowbit.conformance.roundings import SMALLEST_NORMAL
+
+NON_FINITE = "non-finite values"
+VALUE_RULES = ("exact", "error bound", NON_FINITE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,43 @@ class Verdict:
     wrong: int = 0
 
 
+class ErrorMap(NamedTuple):
+    """An output as a small matrix. A cell is 0 if right, 1 if wrong, and 2 if it has a wrong NaN or Inf."""
+
+    name: str
+    shape: tuple[int, ...]
+    cells: tuple[str, ...]
+
+
+class Mismatch:
+    """One output beside what was expected of it, in float64 and element by element."""
+
+    def __init__(self, output: np.ndarray, expected: Expected) -> None:
+        self.name, self.output = expected.name, output
+        self.actual, self.value = actual, value = output.astype(np.float64), expected.value.astype(np.float64)
+        self.bound, either, self.unspecified = (
+            np.broadcast_to(part, value.shape) for part in (expected.bound, expected.non_finite, expected.unspecified)
+        )
+        self.either, self.non_finite = either, either | ~np.isfinite(value)
+        low, high = _interval(value, self.bound, output.dtype)
+        same_non_finite = np.where(either, ~np.isfinite(actual), (actual == value) | np.isnan(actual) & np.isnan(value))
+        self.wrong = ~np.where(self.non_finite, same_non_finite, (low <= actual) & (actual <= high)) & ~self.unspecified
+
+    @property
+    def worst(self) -> tuple[int, ...]:
+        """The wrong number that is furthest off. Only if there is none, a wrong NaN or Inf."""
+        overflows = ~np.isfinite(self.value.astype(self.output.dtype))
+        distance = np.where(self.non_finite | overflows, 0, np.nan_to_num(np.abs(self.actual - self.value), posinf=0))
+        return tuple(map(int, np.unravel_index(np.argmax(np.where(self.wrong, distance, -1)), self.wrong.shape)))
+
+
+def first_mismatch(outputs: Sequence[np.ndarray], alternatives: Sequence[tuple[Expected, ...]]) -> Mismatch | None:
+    """The first wrong output, under the permitted rounding that fits best."""
+    options = [[Mismatch(*pair) for pair in zip(outputs, option)] for option in alternatives]
+    best = min(options, key=lambda option: sum(each.wrong.sum() for each in option))
+    return next((each for each in best if each.wrong.any()), None)
+
+
 def judge(outputs: Sequence[np.ndarray], alternatives: Sequence[tuple[Expected, ...]]) -> Verdict:
     """The verdict under the permitted rounding that fits best."""
     wanted = alternatives[0]
@@ -38,7 +79,7 @@ def judge(outputs: Sequence[np.ndarray], alternatives: Sequence[tuple[Expected, 
         if got != form:
             return Verdict(Failure("the result's form", f"{expected.name}: expected {form}, got {got}"))
     with np.errstate(all="ignore"):
-        verdicts = [_combine([_judge_one(*pair) for pair in zip(outputs, option)]) for option in alternatives]
+        verdicts = [_combine([_judge_one(Mismatch(*pair)) for pair in zip(outputs, option)]) for option in alternatives]
     return min(verdicts, key=lambda verdict: (verdict.wrong, verdict.error))
 
 
@@ -51,36 +92,25 @@ def _combine(verdicts: list[Verdict]) -> Verdict:
     )
 
 
-def _judge_one(output: np.ndarray, expected: Expected) -> Verdict:
-    actual, value = output.astype(np.float64), expected.value.astype(np.float64)
-    bound, non_finite, unspecified = (
-        np.broadcast_to(part, value.shape) for part in (expected.bound, expected.non_finite, expected.unspecified)
-    )
-    finite = np.isfinite(value) & ~non_finite
-    low, high = _interval(value, bound, output.dtype)
-    same_non_finite = np.where(non_finite, ~np.isfinite(actual), (actual == value) | np.isnan(actual) & np.isnan(value))
-    wrong = ~np.where(finite, (low <= actual) & (actual <= high), same_non_finite) & ~unspecified
+def _judge_one(found: Mismatch) -> Verdict:
+    error = np.abs(found.actual - found.value) / (found.bound + _half_step(found.value, found.output.dtype))
+    largest = np.max(error, where=~found.non_finite & ~found.unspecified & np.isfinite(error), initial=0)
+    failure = _failure(found) if found.wrong.any() else None
+    return Verdict(failure, int((~found.unspecified).sum()), float(largest), int(found.wrong.sum()))
 
-    error = np.abs(actual - value) / (bound + _half_step(value, output.dtype))
-    measured = finite & ~unspecified & np.isfinite(error)
-    failure = None
-    if wrong.any():
-        at = np.unravel_index(np.argmax(np.where(wrong, np.where(measured, error, np.inf), -1)), value.shape)
-        if not finite[at]:
-            rule, allowed = "non-finite values", "NaN or Inf" if non_finite[at] else f"{value[at]}"
-        elif bound[at] == 0:
-            rule, allowed = "exact", f"exactly {value[at].astype(output.dtype).astype(np.float64):.9g}"
-        else:
-            rule, allowed = "error bound", f"{value[at]:.9g} ± {bound[at]:.3g} before rounding to {output.dtype}"
-        if finite[at] and not np.isfinite(actual[at]):
-            rule = "non-finite values"
-        where = f"{expected.name}{[int(i) for i in at]}"
-        failure = Failure(
-            rule, f"{where}: expected {allowed}, got {actual[at]:.9g} ({wrong.sum()} of {wrong.size} wrong)"
-        )
-    return Verdict(
-        failure, int((~unspecified).sum()), float(np.max(error, where=measured, initial=0)), int(wrong.sum())
-    )
+
+def _failure(found: Mismatch) -> Failure:
+    at, dtype = found.worst, found.output.dtype
+    value, actual = found.value[at], found.actual[at]
+    if found.non_finite[at]:
+        rule, allowed = NON_FINITE, "NaN or Inf" if found.either[at] else f"{value}"
+    elif found.bound[at] == 0:
+        rule, allowed = "exact", f"exactly {value.astype(dtype).astype(np.float64):.9g}"
+    else:
+        rule, allowed = "error bound", f"{value:.9g} ± {found.bound[at]:.3g} before rounding to {dtype}"
+    count = f"{found.wrong.sum()} of {found.wrong.size} wrong"
+    detail = f"{found.name}{list(at)}: expected {allowed}, got {actual:.9g} ({count})"
+    return Failure(rule if np.isfinite(actual) else NON_FINITE, detail)
 
 
 def _interval(value: np.ndarray, bound: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

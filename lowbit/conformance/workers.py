@@ -1,8 +1,10 @@
 """Keeps an object in another process, which is replaced when it crashes or hangs."""
 
 import gc
+import itertools
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import threading
@@ -13,6 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 MOST_DEFAULT_JOBS = 8  # each holds JAX, torch and perhaps a CUDA context
+# Compilers keep every kernel that they have made, so a worker is replaced once it has grown by this much. Its first
+# calls do not count, since they load libraries and open the GPU.
+MOST_GROWTH, WARM_UP_CALLS = 2**30, 30
 
 # A fork server imports JAX and torch once for all workers. Apple's frameworks do not survive a fork.
 _FORKS = sys.platform == "linux"
@@ -47,7 +52,7 @@ def start_importing() -> None:
 class InProcess:
     """A worker without the process, for debuggers and for objects that cannot be pickled."""
 
-    running = True
+    running, bloated = True, False
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._subject = make()
@@ -71,6 +76,7 @@ class Worker:
     def __init__(self, make: Callable[[], Any], environment: dict[str, str]) -> None:
         self._make, self._environment, self._closed, self._lock = make, environment, False, threading.Lock()
         self._process: Any = None
+        self.bloated = False
 
     @property
     def running(self) -> bool:
@@ -84,7 +90,7 @@ class Worker:
             if not self._pipe.poll(timeout):
                 self.stop()
                 raise WorkerHung(f"no answer after {timeout:g} s")
-            answer, error = self._pipe.recv()
+            answer, error, self.bloated = self._pipe.recv()
         except (EOFError, OSError):
             raise WorkerLost(_describe_exit(self.stop(grace=1))) from None
         if error is not None:
@@ -134,8 +140,8 @@ def _serve(make: Callable[[], Any], environment: dict[str, str], pipe: Connectio
     os.environ.update({"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **environment, **os.environ})
     torch.set_num_threads(1)
     gc.freeze()  # tracing starts many collections, and each would walk all that JAX and torch have imported
-    subject = None
-    while True:
+    subject, warm = None, 0
+    for calls in itertools.count():
         try:
             method, arguments = pipe.recv()
         except EOFError:
@@ -147,7 +153,9 @@ def _serve(make: Callable[[], Any], environment: dict[str, str], pipe: Connectio
             about_input = type(error) is ValueError or isinstance(error, OSError)
             reply = None, error if about_input else RuntimeError(traceback.format_exc())
         sys.stdout.flush()  # a kernel's prints would be lost when the process is killed
-        pipe.send(reply)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        warm = peak if calls < WARM_UP_CALLS else warm
+        pipe.send((*reply, peak - warm > MOST_GROWTH))
 
 
 def _end_with_parent() -> None:

@@ -13,7 +13,8 @@ from lowbit.conformance.runner import check
 )
 def test_every_backend_passes_the_default_cases(op, format):
     backends = [load_backend(name) for name in BACKENDS if not missing(name)]
-    outcomes = [outcome for recipe in profile_cases("quick", [op], [format]) for outcome in check(recipe(), backends)]
+    recipes = [recipe for recipe in profile_cases("quick", [op]) if recipe.format == format]
+    outcomes = [outcome for recipe in recipes for outcome in check(recipe(), backends)]
     assert [outcome for outcome in outcomes if outcome.failure] == []
     assert any(outcome.elements for outcome in outcomes)
     assert op == "quantize" or {outcome.status for outcome in outcomes} == {"passed"}

@@ -3,11 +3,12 @@
 import hashlib
 import itertools
 
+import numpy as np
 import pytest
 
 from lowbit.conformance.case import Recipe, arrays_in, draw_case
 from lowbit.conformance.ops import OPS
-from lowbit.conformance.profiles import profile_cases
+from lowbit.conformance.profiles import profile_cases, share
 from lowbit.conformance.schedule import Schedule
 from lowbit.formats import FORMATS
 from lowbit.ops.quantize import has_quantize_kernel
@@ -27,14 +28,19 @@ def test_the_default_cases_have_the_same_bytes_on_every_machine():
     """Change this only along with the code that draws cases. A new op or format leaves it alone."""
     ops = ("attention", "dequantize", "linear", "merge_attention", "quantize", "rmsnorm_rope", "softmax_topk")
     pinned = digests(ops=ops, formats=["", "q4_0", "q5_k", "nf4"], count=8).values()
-    assert hashlib.sha256("".join(pinned).encode()).hexdigest()[:16] == "94687cfc502b9004"
+    assert hashlib.sha256("".join(pinned).encode()).hexdigest()[:16] == "60653ed17af754e7"
 
 
-def test_a_filter_changes_no_case_and_full_extends_quick(quick):
+def test_a_filter_only_adds_cases_of_its_formats_and_full_extends_quick(quick):
     chosen = digests(ops=["linear"], formats=["q5_k"])
-    assert chosen.items() < quick.items()
+    assert {key: digest for key, digest in quick.items() if key[:2] == ("linear", "q5_k")}.items() < chosen.items()
     assert chosen.items() < digests("full", ["linear"], ["q5_k"]).items()
     assert not set(digests(ops=["linear"], formats=["q5_k"], seed=1).values()) & set(chosen.values())
+
+
+def test_more_formats_do_not_lengthen_the_quick_profile():
+    assert [formats * share("quick", "linear", formats) for formats in (1, 2, 16, 48)] == [48, 96, 96, 96]
+    assert share("full", "linear", 48) == 60
 
 
 def test_soak_extends_full_to_100_000_cases_that_the_kernels_take():
@@ -49,7 +55,7 @@ def test_a_refill_is_the_same_call_on_other_values(op):
         cases = [draw_case(op, format, 0, index, refill) for refill in range(3)]
         assert len({str(case) for case in cases}) == 1
         contents = {b"".join(array.tobytes() for array in arrays_in(case.arguments)) for case in cases}
-        empty = [array for array in arrays_in(cases[0].arguments) if not array.any()]
+        empty = [array for array in arrays_in(cases[0].arguments) if not array.any() or not np.isfinite(array).any()]
         assert len(contents) == 3 or empty
 
 

@@ -10,8 +10,8 @@ def compiled():
 
 def test_compiled_references_are_freed_during_a_run_and_after_it(monkeypatch):
     jax.clear_caches()
-    counts, before, attempt = [], compiled(), runner.attempt
-    monkeypatch.setattr(runner, "attempt", lambda *arguments: counts.append(compiled()) or attempt(*arguments))
+    counts, before, conclude = [], compiled(), runner.conclude
+    monkeypatch.setattr(runner, "conclude", lambda *arguments: counts.append(compiled()) or conclude(*arguments))
     monkeypatch.setattr(runner, "MOST_COMPILED", before + 2)
     monkeypatch.setattr(suite, "MOST_LEFT_COMPILED", before)
     assert conform(ref, "merge_attention", cases=8).passed

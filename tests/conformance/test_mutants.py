@@ -33,7 +33,7 @@ def test_the_command_catches_edits_and_runs_the_baselines(tmp_path):
 
 def test_a_wrong_declaration_is_caught_by_its_oracle():
     edits, formats = [edit for edit in catalogue() if edit.declaration], list(FORMATS)
-    findings = try_edits(edits, partial(profile_cases, "quick", ["dequantize"]), 0)
+    findings = try_edits(edits, partial(profile_cases, "quick", ["dequantize"], count=3), 0)
     assert [finding.problem for finding in findings] == [None] * len(edits) != []
     assert list(FORMATS) == formats
 

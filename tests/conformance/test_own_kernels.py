@@ -120,7 +120,7 @@ def test_an_object_is_replayed_from_python():
         return router.softmax_topk(logits, k, "first", renormalize)
 
     wrong = SimpleNamespace(ARRAYS="numpy", softmax_topk=softmax_topk)
-    [call, *_] = [outcome.replay for outcome in conform(wrong, cases=4, failures="it's here").failures]
+    [call] = [outcome.replay for outcome in conform(wrong, cases=4, failures="it's here").leads]
     right = SimpleNamespace(ARRAYS="numpy", softmax_topk=router.softmax_topk)
     names = {"lowbit": sys.modules["lowbit"]}
     assert [eval(call, names | {"backend": backend}).passed for backend in (wrong, right)] == [False, True]
@@ -133,7 +133,7 @@ def test_a_wrong_argument_is_named(options):
         conform("ref", **options)
 
 
-def test_what_a_kernel_declines_is_skipped_and_never_passed():
+def test_what_a_kernel_refuses_is_skipped_and_replaced():
     def softmax_topk(logits, k, ties, renormalize):
         if ties == "first":
             raise Unsupported("ties='first'")
@@ -141,7 +141,7 @@ def test_what_a_kernel_declines_is_skipped_and_never_passed():
 
     report = conform(SimpleNamespace(ARRAYS="numpy", softmax_topk=softmax_topk), cases=2)
     assert (report.summary(), report.skips()) == (
-        "PASS: 1 passed, 0 failed, 1 skipped",
+        "PASS: 2 passed, 0 failed, 1 skipped",
         ["Skipped 1 on kernels: ties='first'"],
     )
     with pytest.raises(AssertionError, match="nothing was checked"):
@@ -196,7 +196,7 @@ def test_an_unknown_backend_gets_the_valid_names(name):
     [
         ("triton_linear.py", {"format": "q8_0", "cases": 2}),
         ("pallas_merge.py", {"cases": 2}),
-        ("metal_dequantize.py", {"format": "q4_0"}),
+        ("metal_dequantize.py", {"format": "q4_0", "cases": 3}),
     ],
 )
 def test_an_example_conforms(example, options):

@@ -37,9 +37,9 @@ def folder(tmp_path_factory):
 
 def test_junit_counts_what_json_lists(folder):
     statuses = [outcome["status"] for outcome in json.loads((folder / "json").read_text())["outcomes"]]
-    assert sorted(statuses) == ["failed", "failed", "passed", "skipped"]
+    assert sorted(statuses) == ["failed", "failed", "passed", "passed", "skipped"]
     root = ElementTree.parse(folder / "junit").getroot()
-    assert [root.get(name) for name in ("tests", "failures", "skipped", "errors")] == ["4", "2", "1", "0"]
+    assert [root.get(name) for name in ("tests", "failures", "skipped", "errors")] == ["5", "2", "1", "0"]
     assert root.find(".//skipped").get("message") == TEXT
     assert TEXT in root.find(".//failure").text
 
@@ -51,4 +51,4 @@ def test_the_page_stands_alone_and_a_kernels_words_stay_text(folder):
     assert not {"script", "b", "link"} & {name for name, _ in tags}
     links = [value for _, attributes in tags for name, value in attributes if name in ("src", "href")]
     assert {link[:5] for link in links} == {"data:", "#fail"}
-    assert sum(TEXT in text for text in texts) == 3
+    assert sum(TEXT in text for text in texts) == 4

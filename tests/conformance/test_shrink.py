@@ -29,7 +29,7 @@ def test_the_cause_survives():
     case = Case("tail_rope", "", "", arguments, layouts={"x": "strided", "positions": "sliced"})
     small = shrink(case, lambda case: np.isinf(case.arguments["x"]).any() and "x" in case.layouts, NO_DEADLINE)
     assert (small.arguments["x"].shape, small.layouts) == ((1, 1, 1, 2), {"x": "strided"})
-    assert small.arguments["positions"].tolist() == [20]
+    assert small.arguments["positions"].tolist() == [0]
 
 
 def test_axes_that_must_be_cut_together_are():

@@ -103,7 +103,7 @@ def test_the_default_cases_reach_every_path(steps, hopper):
     op, backend = OPS["attention"], Backend("triton", tk, "interpreted", "cpu")
     with compile_only(H100), overriding(hopper=hopper):
         for index in range(op.count):
-            backend._call_once(draw_case(op, "", 0, index))
+            backend.call(draw_case(op, "", 0, index))
     configs = [step.constants["CONFIG"] for step in steps if "CONFIG" in step.constants]
 
     assert {config.transform.value for config in configs} == {"none", "scale", "tanh", "fast tanh"}

@@ -160,4 +160,4 @@ def test_up_to_64_rows_no_copy_of_the_weights_is_made(m, dtype):
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_kernels_for_other_cards_conform_on_this_one(format):
     with overriding(hopper=False):
-        assert_conforms(MATMULS, format=format, failures=None)
+        assert_conforms(MATMULS, format=format, cases=6, failures=None)

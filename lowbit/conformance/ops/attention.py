@@ -55,6 +55,11 @@ FLOAT32_CACHE_SHAPES = (
 )
 # So few terms that the bound stays far below the error of TF32.
 SHORT_SHAPES = (Shape(3, 2, 9, 4, 2, 8, 8), Shape(2, 9, 12, 4, 2, 16, 16))
+ROUND_SHAPES = tuple(
+    Shape(*sizes, dim, dim)
+    for sizes in ((1, 128, 128, 2, 2), (2, 64, 64, 4, 2), (2, 1, 256, 8, 2))
+    for dim in (64, 128)
+)
 EMPTY_SHAPES = (
     Shape(2, 3, 0, 2, 1, 8, 8),
     Shape(0, 3, 4, 2, 1, 8, 8),
@@ -70,27 +75,56 @@ REGIMES: tuple[tuple[Shape, list[tuple[np.dtype, np.dtype]]], ...] = (
     *((shape, [(FLOAT32, FLOAT32)]) for shape in SHORT_SHAPES),
 )
 
+# Of q, k and v. In "far", a query's logits are all hugely negative, or all hugely positive.
+TEXTURES: dict[str, tuple[str | None, ...]] = {
+    "smooth": ("normal", "normal", None),
+    "hostile": (None, None, None),
+    "far": ("positive", "positive", "normal"),
+    **dict.fromkeys(("tiny", "huge"), ("normal",) * 3),
+    **dict.fromkeys(("range ends", "uniform"), ("integers",) * 3),
+}
+# The size of each array, as an exponent in float16 and one in the other types. With "tiny" and "huge", `scale` brings
+# the logits back to about 1.
+EXPONENTS = {
+    "tiny": {"q": (-18, -45), "k": (-18, -45), "v": (-18, -90)},
+    "huge": {"q": (13, 45), "k": (13, 45), "v": (14, 100)},
+    "far": {"q": (12, 55), "k": (12, 55), "v": (3, 3)},
+}
+
 
 def cases(draw: Draw) -> Arguments:
     shape, dtypes = draw.in_turn(*REGIMES, (draw.one_of(*EMPTY_SHAPES), [(FLOAT32, FLOAT32), (BFLOAT16, BFLOAT16)]))
+    shape = draw.sizes(shape, *ROUND_SHAPES)
     ranges = draw.in_turn("causal", "window", "window", "padding", "scattered", "numbers")
-    values = draw.in_turn("smooth", "smooth", "smooth", "hostile", "range ends", "uniform")
+    values = draw.in_turn(*["smooth"] * 4, "tiny", "huge", "far", "far", "hostile", "range ends", "uniform")
     spoilt = draw.in_turn("nothing", "unseen keys", "unseen keys", "a few elements", "a few elements")
-    soft_cap = draw.in_turn(None, None, 0.0, 2.0, 50.0)
-    scale = draw.in_turn(None, None, None, 0.11, 0.11, -0.07, 0.0)
+    soft_cap = draw.in_turn(None, None, 0.0, 2.0, 2.0, 50.0, 50.0, draw.one_of(1e-30, 1e30))
+    scale = draw.in_turn(None, None, None, 0.11, -0.07, 0.0)
     q_dtype, kv_dtype = draw.one_of(*dtypes)
 
     first, last = _ranges(draw, ranges, shape)
     ends = key_ranges(first, last, shape.batch, shape.q_len, shape.kv_len)
-    q_texture, k_texture, v_texture = {"hostile": (None, None, None), "smooth": ("normal", "normal", None)}.get(
-        values, ("integers", "integers", "integers")
-    )
-    q_size = 0 if values == "uniform" else 30 if soft_cap == 50 else 2  # logits on which the cap has an effect
+    q_size = 0.0 if values == "uniform" else 30.0 if soft_cap == 50 else 2.0  # logits on which the cap has an effect
+    k_size, v_size = 1.0, 8.0
+    if values == "uniform" and draw.chance(0.5):
+        q_size, scale = 2.0, 0.0
+    if values in EXPONENTS:
+        q_size, k_size, v_size = (
+            2.0 ** EXPONENTS[values][name][dtype != FLOAT16]
+            for name, dtype in zip("qkv", (q_dtype, kv_dtype, kv_dtype))
+        )
+        soft_cap = soft_cap if soft_cap == 2 and values != "far" else None
+        scale = 2 / (q_size * k_size * shape.dim**0.5)
+        if values == "far":
+            scale = draw.one_of(None, min(1e30, 1e35 / (q_size * k_size * shape.dim)))
+    q_texture, k_texture, v_texture = TEXTURES[values]
     q = draw.floats((shape.batch, shape.q_len, shape.heads, shape.dim), q_dtype, texture=q_texture, scale=q_size)
-    k = draw.floats((shape.batch, shape.kv_len, shape.kv_heads, shape.dim), kv_dtype, texture=k_texture)
-    v = draw.floats((*k.shape[:3], shape.v_dim), kv_dtype, texture=v_texture, scale=8)
+    k = draw.floats((shape.batch, shape.kv_len, shape.kv_heads, shape.dim), kv_dtype, texture=k_texture, scale=k_size)
+    v = draw.floats((*k.shape[:3], shape.v_dim), kv_dtype, texture=v_texture, scale=v_size)
     if values == "smooth" and soft_cap and shape.q_len * shape.heads > 1:
         q[:, -1:, -1:] *= q.dtype.type(128)  # far past the cap, where a tanh made of exp overflows
+    if values == "far":
+        q *= np.resize([-1, -1, 1], (*q.shape[:3], 1)).astype(q.dtype)
     if values == "range ends" and shape.dim >= 6:
         _point_at_range_ends(draw, q, k, *ends)
         scale, soft_cap = 256.0, None
@@ -98,6 +132,9 @@ def cases(draw: Draw) -> Arguments:
         _spoil_unseen(draw, q, k, v, keys_seen(*ends, shape.kv_len))
     elif spoilt == "a few elements":
         q, k, v = (draw.sprinkle(x, [np.nan, np.nan, np.inf, -np.inf], _few(draw, x)) for x in (q, k, v))
+    if values in ("far", "uniform") and shape.batch * shape.kv_heads > 1 and q.size and v.size:
+        # A probability of zero must not hide a NaN in a value, nor a query of zeros one in a key.
+        (v if values == "far" else k)[-1, min(ends[0][-1, -1], shape.kv_len - 1), -1, 0] = np.nan
     return {"q": q, "k": k, "v": v, "first": first, "last": last, "scale": scale, "soft_cap": soft_cap}
 
 
@@ -182,7 +219,7 @@ AXES = {
     "last": "batch q_len",
 }
 SHARED = {"axes": AXES, "plain": plain, "tiled": {"q k v": 0}}
-ATTENTION = register_cases(ops.attention, cases, expect, count=2 * (len(REGIMES) + 1), **SHARED)
+ATTENTION = register_cases(ops.attention, cases, expect, count=3 * (len(REGIMES) + 1), **SHARED)
 ATTENTION_PARTIAL = register_cases(
-    ops.attention_partial, partial_cases, expect_partial, count=len(REGIMES) + 1, **SHARED
+    ops.attention_partial, partial_cases, expect_partial, count=2 * (len(REGIMES) + 1), **SHARED
 )

@@ -128,9 +128,8 @@ def _out_error(
     seen = logits > -np.inf
 
     def probability(shift: np.ndarray) -> np.ndarray:
-        """With this key's logit moved one way and the sum the other."""
-        others = np.logaddexp.reduce(logits - shift, axis=-1, keepdims=True)
-        return np.where(seen, np.exp(np.minimum(logits + shift - others, 0)), 0)
+        """With this key's logit moved one way, and all the others the other way."""
+        return np.where(seen, 1 / (1 + np.exp(_log_sum_of_others(logits - shift) - (logits + shift))), 0)
 
     lowest, exact, highest = probability(-exp_error), probability(0 * exp_error), probability(exp_error)
     # The product, the two sums, and a division each in a partial and in a merge.
@@ -148,6 +147,12 @@ def _out_error(
     # With one key at a logit of zero and the rest vanishing, the result is a copy of a V that any dot holds exactly.
     one_hot = (_sum(highest > VANISHING) == 1) & (_max(logits) == 0)
     return np.where(one_hot & (widen(out.astype(BFLOAT16)) == out) & (np.abs(out) >= 1), 0, error)
+
+
+def _log_sum_of_others(logits: np.ndarray) -> np.ndarray:
+    padded = np.pad(logits, [(0, 0), (0, 0), (0, 0), (1, 1)], constant_values=-np.inf)
+    before, after = (np.logaddexp.accumulate(part, axis=-1) for part in (padded[..., :-2], padded[..., :1:-1]))
+    return np.logaddexp(before, after[..., ::-1])
 
 
 def _over_keys(seen: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -17,25 +17,28 @@ from lowbit.formats.nodes import Stored
 from lowbit.formats.numpy_parts import read_part
 from lowbit.tensor import QuantizedTensor
 
-MATRICES = ((3, 23), (5, 96), (7, 1040), (2, 4352))
-OTHER_SHAPES = ((69,), (2, 3, 64), (4097,), (0, 32), (2, 0))
-COUNT = 3
+MATRICES = ((3, 23), (5, 96), (7, 1040), (2, 4352), (300, 32))
+OTHER_SHAPES = ((69,), (2, 3, 64), (4097,))
+EMPTY_SHAPES = ((0, 32), (2, 0))
+FIRST_CASES = 3  # every format gets these
 
 
 def cases(draw: Draw) -> Arguments:
     form = draw.in_turn("matrix", "rows", "other")
     out_dtype = draw.in_turn(*FLOAT_DTYPES)
-    scales = draw.in_turn("any", "any", "typical")
+    scales = draw.in_turn("any", "any", draw.one_of("typical", "range"))
     # How a nested scale is rounded shows only in float32, in a few of many typical scales. Chance would seldom do.
-    nested = draw.index < COUNT and FORMATS[draw.format].flat and out_dtype == np.float32
+    nested = draw.index < FIRST_CASES and FORMATS[draw.format].flat and out_dtype == np.float32
     shapes = OTHER_SHAPES if form == "other" else MATRICES
+    empty = draw.seldom(16)
     *outer, k = draw.one_of(*(shape for shape in shapes if not nested or math.prod(shape) > 4096))
+    if empty and form != "rows":
+        *outer, k = draw.one_of(*EMPTY_SHAPES)
+    *outer, k = draw.sizes((*outer, k), (16, 256), (64, 1024))
     w = draw_weights(draw, (*outer, whole_blocks(draw.format, k)), "typical" if nested else scales, nested=nested)
     arguments = {"w": w, "out_dtype": out_dtype}
     if form == "rows":
-        dtype, far = draw.one_of((np.int32, -(2**31)), (np.int64, 2**32 + 1), (np.int64, -(2**32)))
-        shape, n = draw.one_of((8,), (2, 4), (8,), ()), outer[0]
-        arguments["rows"] = draw.integers(shape, dtype, 0, n - 1, edges=(-1, n, n - 1, far))
+        arguments["rows"] = draw.indices((0,) if empty else draw.one_of((10,), (2, 5), (10,), (2, 5), ()), outer[0])
     return arguments
 
 
@@ -47,6 +50,7 @@ def expect(w: QuantizedTensor, out_dtype: np.dtype, rows: np.ndarray | None = No
             raise ValueError(f"the oracle of {w.format} gave shape {list(value.shape)} for {w}.")
         value, unspecified = np.where(np.abs(value) < SMALLEST_NORMAL, 0, value), subnormal_scales(w)
     if rows is not None:
+        rows = rows.astype(np.int64)
         inside = (rows >= 0) & (rows < w.shape[0])
         # One more row, of zeros, stands for every index out of range.
         chosen = np.where(inside, rows, w.shape[0])
@@ -89,4 +93,4 @@ def plain(given: Plain) -> Arguments:
 
 
 AXES = {"w": "outer n k", "rows": "a b"}
-register_cases(ops.dequantize, cases, expect, count=COUNT, formats=FORMATS, axes=AXES, plain=plain, tiled={"w": 0})
+register_cases(ops.dequantize, cases, expect, count=6, formats=FORMATS, axes=AXES, plain=plain, tiled={"w": 0})

@@ -10,7 +10,7 @@ from lowbit import ops
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
 from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
-from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.conformance.packed import draw_weights, typical_product, whole_blocks
 from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL, TF32X3_ERROR
 from lowbit.formats import FORMATS
@@ -22,19 +22,25 @@ FLOAT32, SIXTEEN_BITS = FLOAT_DTYPES[:1], FLOAT_DTYPES[1:]
 
 # Each line is a regime in which kernels differ: the dtypes of x, its leading axes, and (n, k) before k is rounded up.
 REGIMES: tuple[tuple[tuple[np.dtype, ...], list[Any], list[tuple[int, int]]], ...] = (
-    (FLOAT_DTYPES, [(1,), (), (1, 1)], [(1, 32), (4, 4352), (33, 96), (7, 23), (5, 1040)]),
-    (SIXTEEN_BITS, [(2,), (3,), (2, 2)], [(33, 96), (15, 2304), (16, 512), (17, 1040), (7, 23)]),
-    (SIXTEEN_BITS, [(5,), (2, 4), (9,), (15,), (16,)], [(63, 256), (65, 1056), (4, 2304), (7, 23)]),
-    (SIXTEEN_BITS, [(17,), (4, 8), (33,), (63,), (64,)], [(96, 512), (129, 96), (4, 2304), (5, 1040)]),
-    (FLOAT32, [(2,), (3,), (5,), (9,)], [(4, 4352), (9, 96), (7, 23)]),
-    (FLOAT_DTYPES, [(65,), (129,), (2, 70)], [(33, 96), (4, 2304), (7, 23)]),
+    (FLOAT_DTYPES, [(1,), (), (1, 1)], [(1, 32), (4, 4352), (33, 96), (7, 23), (5, 1040), (64, 256)]),
+    (SIXTEEN_BITS, [(2,), (3,), (2, 2)], [(33, 96), (15, 2304), (64, 512), (17, 1040), (7, 23)]),
+    (SIXTEEN_BITS, [(5,), (2, 4), (9,), (15,), (16,)], [(63, 256), (65, 1056), (4, 2304), (7, 23), (128, 256)]),
+    (SIXTEEN_BITS, [(17,), (4, 8), (33,), (63,), (64,)], [(128, 512), (129, 96), (4, 2304), (5, 1040)]),
+    (FLOAT32, [(2,), (3,), (5,), (9,)], [(4, 4352), (9, 96), (7, 23), (16, 256)]),
+    (FLOAT_DTYPES, [(65,), (129,), (2, 70), (128,)], [(33, 96), (4, 2304), (7, 23), (64, 256)]),
 )
-EMPTY = (FLOAT_DTYPES, [(0,), (3,), (70,), (2, 0)], [(0, 32), (4, 0)])
+EMPTY = (
+    (FLOAT_DTYPES, [(0,), (2, 0)], [(4, 32)]),
+    (FLOAT_DTYPES, [(1,), (3,), (70,)], [(0, 32)]),
+    (FLOAT_DTYPES, [(1,), (3,), (70,)], [(4, 0)]),
+)
+ROUND_MATRICES = ((128, 256), (64, 512), (256, 1024))
+KINDS = ("exact", "finite", "non-finite", "range")
 
 # (tokens, top_k) and (n_experts, n, k)
 EXPERT_REGIMES = (
-    ([(1, 4), (2, 2), (1, 1)], [(4, 5, 96), (3, 4, 2304), (8, 7, 23)]),
-    ([(9, 4), (70, 2), (33, 1)], [(4, 5, 96), (2, 65, 512), (3, 7, 23)]),
+    ([(1, 4), (2, 2), (1, 1), (3, 3)], [(4, 5, 96), (3, 4, 2304), (8, 7, 23), (300, 2, 32)]),
+    ([(9, 4), (70, 2), (33, 1)], [(4, 5, 96), (2, 65, 512), (3, 7, 23), (3, 64, 256)]),
 )
 
 # A sum of k products in float32. Tensor cores truncate, which errs by two roundings, once for every 16 products.
@@ -48,48 +54,58 @@ LARGEST_SPECIFIED_SUM = 2.0**120
 
 def cases(draw: Draw) -> Arguments:
     regime = draw.in_turn(*REGIMES)
-    kind = draw.in_turn("exact", "finite", "non-finite")
-    dtypes, batches, matrices = EMPTY if draw.index >= len(REGIMES) and draw.chance(0.05) else regime
-    if FORMATS[draw.format].flat:
+    empty = [each for each in EMPTY if draw.seldom(40)]
+    kind, bias_type = draw.in_turn(*KINDS), draw.in_turn(None, None, "that of x", "another")
+    dtypes, batches, matrices = empty[0] if empty else regime
+    if FORMATS[draw.format].flat and not empty:
         matrices = [*matrices, (7, 23)]  # more often, since only these formats can end a row in mid-block
     (n, k), dtype = draw.one_of(*matrices), draw.one_of(*dtypes)
-    x, w = _operands(draw, draw.one_of(*batches), (n, whole_blocks(draw.format, k)), dtype, kind)
-    if draw.chance(0.5):
+    batch, (n, k) = draw.sizes(draw.one_of(*batches), (1,), (16,), (64,), (128,)), draw.sizes((n, k), *ROUND_MATRICES)
+    x, w = _operands(draw, batch, (n, whole_blocks(draw.format, k)), dtype, kind)
+    if bias_type is None and k:
         return {"x": x, "w": w}
-    texture = "integers" if kind == "exact" else None
-    bias_dtype = dtype if draw.chance(0.7) else draw.float_dtype()
-    bias = draw.floats([n], bias_dtype, texture=texture, scale=2**-4, non_finite=kind == "non-finite" and n > 8)
+    if bias_type == "another":
+        dtype = draw.one_of(*SIXTEEN_BITS) if dtype == np.float32 else draw.one_of(*FLOAT32 * 2, *SIXTEEN_BITS)
+    # A bias shows its own rounding, and that of the sum before it, only when the two are of one size.
+    texture, scale = draw.one_of("normal", "normal", None), typical_product(x, w)
+    if kind in ("exact", "range"):
+        texture, scale = ("integers", 2**-4) if kind == "exact" else ("normal", draw.magnitudes([n], dtype, 90))
+    bias = draw.floats([n], dtype, texture=texture, scale=scale, non_finite=kind == "non-finite" and n > 8)
     return {"x": x, "w": w, "bias": bias}
 
 
 def expert_cases(draw: Draw) -> Arguments:
     routings, stacks = draw.in_turn(*EXPERT_REGIMES)
-    kind = draw.in_turn("exact", "finite", "non-finite")
-    (tokens, top_k), (n_experts, n, k) = draw.one_of(*routings), draw.one_of(*stacks)
-    if draw.index >= len(EXPERT_REGIMES) and draw.chance(0.03):
-        tokens = 0
+    kind, empty_axis = draw.in_turn(*KINDS), draw.one_of(0, 0, 1, 3, 4) if draw.seldom(16) else None
+    sizes = [*draw.one_of(*routings), *draw.sizes(draw.one_of(*stacks), (4, 128, 256))]
+    tokens, top_k, n_experts, n, k = (0 if axis == empty_axis else size for axis, size in enumerate(sizes))
     batch = draw.one_of((tokens,), (tokens, top_k))
     x, w = _operands(draw, batch, (n_experts, n, whole_blocks(draw.format, k)), draw.float_dtype(), kind)
-    dtype, far = draw.one_of((np.int32, -(2**31)), (np.int64, 2**32 + 1))
     highest = 0 if draw.chance(0.8 if tokens > 64 else 0.2) else n_experts - 1  # one expert may fill several tiles
-    experts = draw.integers((tokens, top_k), dtype, 0, highest, edges=(-1, n_experts, n_experts - 1, far))
-    return {"x": x, "w": w, "experts": experts}
+    return {"x": x, "w": w, "experts": draw.indices((tokens, top_k), n_experts, highest)}
 
 
 def _operands(
     draw: Draw, batch: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype, kind: str
 ) -> tuple[np.ndarray, QuantizedTensor]:
-    k = shape[-1]
+    k, rows = shape[-1], math.prod(batch)
     if kind == "exact":
         # About 48 signs to a row, the last column among them, so that every sum is exact.
         chosen = (draw.random.random((*batch, k)) * k < 48) | (np.arange(k) == k - 1)
         x = (chosen * draw.random.choice([-1, 1], chosen.shape)).astype(dtype)
         return x, draw_weights(draw, shape, "exact")
+    if kind == "range":
+        sizes = draw.magnitudes((*batch, 1), dtype, 90) * draw.one_of(1, -1)
+        x = draw.floats((*batch, k), dtype, texture=draw.one_of("normal", "positive"), scale=sizes)
+        return x, draw_weights(draw, shape, "range")
     # A spoilt row hides all else in it, so a lone row of x is mostly left clean.
-    spoil_x = kind == "non-finite" and draw.chance(0.7 if math.prod(batch) > 3 else 0.25)
-    scales = "non-finite" if kind == "non-finite" and (not spoil_x or draw.chance(0.5)) else "typical"
+    spoil_x = kind == "non-finite" and draw.chance(0.7 if rows > 3 else 0.25)
+    spoil_w = kind == "non-finite" and (not spoil_x or draw.chance(0.3))
     x = draw.floats((*batch, k), dtype, scale=draw.one_of(1, 1, 2**-10, 2**12), non_finite=spoil_x)
-    return x, draw_weights(draw, shape, scales)
+    # Zeros must not hide a NaN or an Inf in the other operand, as they do in a kernel that skips them.
+    if spoil_w and (rows > 1 or draw.chance(0.3)):
+        x.reshape(rows, k)[rows // 2 :][:1] = 0
+    return x, draw_weights(draw, shape, "non-finite" if spoil_w else "zeros" if spoil_x else "typical")
 
 
 def expect(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None = None) -> list[tuple[Expected]]:

@@ -30,17 +30,21 @@ SHAPES = (
     (2, (1, 3, 2, 0)),
     (2, (2, 0, 2, 8)),
 )
+# The spread and the centre of a row's max_logit over the partials.
+MAXIMA = ((0, 0), (1, 0), (1, 0), (3, 1000), (3, -1000), (200, 0), (3, -1e6), (0, -1e37), (1e35, -1e37), (1e35, 1e37))
 
 
 def cases(draw: Draw) -> Arguments:
-    count, shape = draw.in_turn(*SHAPES)
-    spread, centre = draw.in_turn((0, 0), (1, 0), (3, 1000), (3, -1000), (200, 0))
+    count, shape = draw.sizes(draw.in_turn(*SHAPES), (2, (2, 16, 4, 64)), (4, (4, 1, 8, 128)))
+    spread, centre = np.moveaxis(np.resize(draw.random.permutation(MAXIMA), (*shape[:3], 2)), -1, 0)
+    sizes = draw.in_turn(1.0, draw.magnitudes((*shape[:3], 1), np.float32, 90))
+    most_keys = draw.in_turn(2**11, 2**11, 2**30)
     spoilt = draw.one_of(None, *range(count))
     partials = []
     for index in range(count):
-        out = draw.floats(shape, np.float32, non_finite=index == spoilt)
-        max_logit = centre + draw.floats(shape[:3], np.float32, texture="normal", scale=spread)
-        exp_sum = np.exp(draw.random.uniform(0, 8, shape[:3])).astype(np.float32)
+        out = draw.floats(shape, np.float32, scale=sizes, non_finite=index == spoilt)
+        max_logit = (centre + draw.floats(shape[:3], np.float32, texture="normal", scale=spread)).astype(np.float32)
+        exp_sum = (most_keys ** draw.random.random(shape[:3])).astype(np.float32)
         sink = draw.random.random(shape[:3]) < 0.1
         out[sink], exp_sum[sink] = 0, 1
         empty = draw.random.random(shape[:3]) < draw.one_of(0.2, 0.5, 0.9)

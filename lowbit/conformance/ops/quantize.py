@@ -22,7 +22,7 @@ from lowbit.ref.formats import factors
 from lowbit.ref.quantizers.levels import Levels
 from lowbit.tensor import QuantizedTensor
 
-MATRIX, OTHER_SHAPES = (9, 1043), ((2, 3, 23), (4097,), (0, 32))
+MATRIX, OTHER_SHAPES = (9, 1043), ((2, 3, 23), (4097,))
 SEARCHED_SHAPE = (9, 512)  # only one, since a search takes seconds to compile
 COUNT = 3
 FORM = "(format number, block size, nested block size, *shape)"
@@ -33,6 +33,7 @@ def cases(draw: Draw) -> Arguments:
     dtype: Any = draw.in_turn(*FLOAT_DTYPES)
     special_blocks, nested = draw.in_turn(True, True, False), draw.in_turn(False, True, False)
     *outer, k = draw.in_turn(MATRIX, MATRIX, draw.one_of(*OTHER_SHAPES))
+    *outer, k = draw.sizes((0, 32) if draw.seldom(16) else (*outer, k), (16, 1024))
     shape = SEARCHED_SHAPE if format.takes_importance else (*outer, whole_blocks(draw.format, k))
     options: Arguments = {}
     if format.flat:
@@ -51,14 +52,15 @@ def cases(draw: Draw) -> Arguments:
         block_size = format.block_size
         if format.takes_importance and draw.chance(0.4):
             options["importance"] = np.abs(draw.floats([shape[-1]], np.float32, texture=draw.one_of("wide", "ties")))
-    x = draw.floats(shape, dtype, scale=draw.one_of(1.0, 0.02, 2.0**-13))
+    far = draw.one_of(2.0**-60, 2.0**60) if format.flat and dtype != np.float16 else 2.0**13
+    x = draw.floats(shape, dtype, scale=draw.one_of(1.0, 0.02, 2.0**-13, far))
     if special_blocks:
         x = _with_special_blocks(draw, x, block_size, nested and format.flat)
     return {"x": x, "format": draw.format, **options}
 
 
 def _with_special_blocks(draw: Draw, x: np.ndarray, block_size: int, nested: bool) -> np.ndarray:
-    """Make some blocks zero, tiny, huge or full of ties, and put a NaN or an Inf in others."""
+    """Make some blocks zero, tiny, huge, negative, constant or full of ties, and put a NaN or an Inf in others."""
     values = widen(x).ravel()
     starts = draw.random.permutation(range(0, x.size, block_size)).astype(int)
     blocks = [values[start : start + block_size] for start in starts]
@@ -69,6 +71,13 @@ def _with_special_blocks(draw: Draw, x: np.ndarray, block_size: int, nested: boo
     for block, peak in zip(blocks[6:], (127, -8)):  # q8_0 and q4_0 then have a scale that is a power of two
         block[:] = (draw.integers(block.shape, np.int8, -8, 7) + 0.5) * 2.0**-10
         block[0] = peak * 2.0**-10
+    for block, kind in zip(blocks[8:], ("negative", "constant", "two peaks", "a NaN among zeros")[: 4 - nested]):
+        peak = np.abs(block).max()
+        if kind == "two peaks":
+            block[[0, -1]] = draw.random.permutation([peak, -peak])
+        else:
+            block[:] = {"negative": -np.abs(block) / 2 - peak / 2, "constant": block[0]}.get(kind, 0)
+            block[-1] = np.nan if kind == "a NaN among zeros" else block[-1]
     # With nested scales, all in the first second-level block.
     spoilt = [values[start : start + block_size] for start in np.sort(starts)] if nested else blocks[::-1]
     for block, bad in zip(spoilt[: len(blocks) // 2], draw.random.permutation([np.nan, np.inf, -np.inf])):

@@ -23,6 +23,7 @@ SHAPES = (
     (2, 3, 2, 130, 33),
     (1, 5, 2, 7, 0),
 )
+ROUND_SHAPES = ((2, 16, 4, 128, 64), (2, 16, 4, 64, 32), (1, 64, 2, 256, 64), (4, 1, 8, 512, 32))
 EMPTY_SHAPES = ((0, 2, 2, 8, 2), (2, 0, 2, 8, 2), (1, 2, 0, 8, 2), (1, 2, 2, 0, 0))
 DTYPE_PAIRS = tuple((given, wanted) for given in FLOAT_DTYPES for wanted in FLOAT_DTYPES)
 POSITIONS = (
@@ -30,6 +31,8 @@ POSITIONS = (
     (np.int64, (0, -257, 2**24 + 1, 2**32 + 5, 2**40 + 2**16 + 1)),
     (np.uint32, (0, 131_071, 2**31, 2**32 - 1)),
 )
+# Ties between neighbours in bfloat16 and in float16, and values that only a second rounding would make ties.
+HALFWAY = (1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, -1 - 3 * 2**-11, 1 + 2**-8 + 2**-20, 2**-25, 3 * 2**-25, 65519, 65520)
 # A sine, a product and a sum. They scale with the inputs, not the result, because re·cos − im·sin can cancel.
 ROTATION_ERROR = FUNCTION_ERROR + 2 * FLOAT32_ROUNDING
 ROTATION_FLUSH = 4 * SMALLEST_NORMAL  # two inputs and two products
@@ -42,36 +45,54 @@ def tail_rope_cases(draw: Draw) -> Arguments:
 
 def rmsnorm_rope_cases(draw: Draw) -> Arguments:
     norm = draw.in_turn("none", "plain", "offset")
-    arguments = _rope_arguments(draw)
+    eps = draw.in_turn(1e-6, 1e-6, 1e-2, 0.0, 0.0, draw.one_of(1e-24, 1e12))
+    far = 1e30 if norm == "none" else 1e9  # so that no order of the products leaves float32's range
+    scale = draw.in_turn(1.0, 1.0, 1.0, 168**-0.5, 168**-0.5, -2.0, 0.0, far, 1 / far)
+    arguments = _rope_arguments(draw, 126 if norm == "none" else 55)
     x, weight = arguments.pop("x"), None
     if norm != "none":
-        weight = draw.floats(x.shape[-1:], non_finite=draw.chance(0.1))
-        head = x[:, :1, :1]  # one for which eps decides the result
-        head[np.isfinite(head)] *= x.dtype.type(draw.one_of(1, 0, 2**-10))  # the sign of 0 · Inf depends on the CPU
+        weight = draw.floats(x.shape[-1:], scale=draw.one_of(1, 1, 1, 2**-20, 2**20), non_finite=draw.chance(0.1))
+        # Heads for which eps decides the result.
+        for head, factor in zip(
+            (x[:, :1, :1], x[:, 1:2, :1], x[:, 2:3, :1]), draw.random.permutation([0, 2**-10, 2**-22])
+        ):
+            if x.shape[1] * x.shape[2] > 1:
+                head[...] = draw.floats(head.shape, x.dtype, texture="normal", scale=factor)
     return {
         "x": x,
         "weight": weight,
         **arguments,
-        "eps": draw.one_of(1e-6, 1e-6, 1e-2, 0.0),
-        "weight_offset": 0.0 if norm == "plain" else 1.0,
-        "scale": draw.one_of(1.0, 1.0, 168**-0.5, -2.0),
+        "eps": eps,
+        "weight_offset": 0.0 if norm == "plain" else draw.one_of(1.0, 1.0, -0.3),
+        "scale": scale,
     }
 
 
-def _rope_arguments(draw: Draw) -> Arguments:
+def _rope_arguments(draw: Draw, most: int = 126) -> Arguments:
+    """Heads reach 2^±most."""
     shape, (dtype, out_dtype) = draw.in_turn(*SHAPES, None), draw.in_turn(*DTYPE_PAIRS)
     position_dtype, edges = draw.in_turn(*POSITIONS)
-    batch, seq, heads, dim, pairs = shape or draw.one_of(*EMPTY_SHAPES)
+    batch, seq, heads, dim, pairs = draw.sizes(shape or draw.one_of(*EMPTY_SHAPES), *ROUND_SHAPES)
     position_shape = draw.in_turn((seq,), (batch, seq), (batch, seq), (batch, seq), (batch, 1), ())
+    positions = draw.integers(position_shape, position_dtype, 0, draw.one_of(4096, 5_000_000), edges=edges)
     frequencies = rope_frequencies(2 * pairs, draw.one_of(1e4, 1e6))
-    if draw.chance(0.3):
-        frequencies = draw.floats((pairs,), np.float32, non_finite=True)
-    x = draw.floats((batch, seq, heads, dim), dtype, scale=draw.one_of(1, 1, 3e4), non_finite=draw.chance(0.6))
+    if draw.in_turn(False, False, True):
+        sizes = draw.one_of(1.0, draw.magnitudes([pairs], np.float32, 110))
+        frequencies = draw.floats((pairs,), np.float32, scale=sizes, non_finite=True)
+    by_head = draw.magnitudes((batch, seq, heads, 1), dtype, most)
+    scale, spoilt = draw.in_turn(1.0, 3e4, by_head, by_head), draw.in_turn(True, True, False)
+    x = draw.floats((batch, seq, heads, dim), dtype, scale=scale, non_finite=spoilt)
     if out_dtype == np.float16 and dtype != np.float16:
         x = draw.sprinkle(x, [1e5, -1e5], 2)  # finite, but not in the output
+    if dtype == np.float32 and out_dtype != dtype:
+        x = draw.sprinkle(x, HALFWAY, x.size // 16)
+    if positions.size > 1 and x.size:
+        positions.flat[-1] = 0
+        if spoilt:  # a sine of zero meets a value that is not finite
+            x[-1, -1, -1, [0, -1]] = draw.one_of(np.nan, np.inf)
     return {
         "x": x,
-        "positions": draw.integers(position_shape, position_dtype, 0, draw.one_of(4096, 5_000_000), edges=edges),
+        "positions": positions,
         "frequencies": frequencies,
         "out_dtype": None if out_dtype == dtype and draw.chance(0.5) else out_dtype,
     }
@@ -168,7 +189,7 @@ def _plain_arguments(given: Plain) -> Arguments:
 
 
 AXES = {"positions": "batch seq", "frequencies": "pairs", "x": "batch seq heads dim"}
-SHARED = {"count": 18, "tiled": {"x positions": 0}}
+SHARED = {"count": 27, "tiled": {"x positions": 0}}
 register_cases(ops.tail_rope, tail_rope_cases, expect_tail_rope, axes=AXES, plain=plain_tail_rope, **SHARED)
 register_cases(
     ops.rmsnorm_rope,

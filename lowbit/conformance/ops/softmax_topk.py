@@ -1,5 +1,6 @@
 """`softmax_topk` and `softmax_topk_dense`. Indices, and the zeros of masked and unchosen experts, are exact."""
 
+import ml_dtypes
 import numpy as np
 
 from lowbit import ops
@@ -21,18 +22,19 @@ SHAPES: tuple[tuple[tuple[int, ...], int], ...] = (
     ((128,), 8),
     ((513, 8), 2),
     ((2, 257, 17), 3),
-    ((12, 60), 4),
+    ((27, 60), 4),
     ((2, 5, 384), 6),
     ((9, 1024), 9),
     ((9, 33), 33),
-    ((3, 4, 31), 1),
+    ((3, 100), 70),
+    ((3, 9, 31), 1),
     ((8, 1), 1),
     ((2, 0, 16), 2),
 )
 
 
 def cases(draw: Draw) -> Arguments:
-    shape, k = draw.in_turn(*SHAPES)
+    shape, k = draw.sizes(draw.in_turn(*SHAPES), ((32, 8), 2), ((64, 64), 4), ((32, 128), 8), ((32, 256), 8))
     dtype: np.dtype = draw.in_turn(*FLOAT_DTYPES)
     ties, renormalize = draw.in_turn("last", "first"), draw.in_turn(True, False)
     logits = draw.floats(shape, dtype, scale=draw.one_of(1, 1, 8))
@@ -50,7 +52,16 @@ def _hostile_rows(draw: Draw, experts: int, dtype: np.dtype) -> np.ndarray:
         return (start + draw.integers((experts,), start.dtype, 0, 5)).view(dtype)
 
     normal = draw.floats((experts,), dtype, texture="normal")
+    largest = float(ml_dtypes.finfo(dtype).max)
+    far = [draw.floats((experts,), dtype, texture="positive", scale=size) for size in (4e3, largest**0.5, largest / 8)]
     rows = [
+        # Past any finite number that a kernel might use for a mask, for padding or as the first maximum.
+        *(-row for row in far),
+        far[-1],
+        np.full(experts, -largest),
+        draw.sprinkle(np.full(experts, -np.inf), [-largest], 2),
+        draw.sprinkle(normal, [largest, -largest, -np.inf], 4),
+        normal.astype(np.float64) + draw.one_of(-1000, -120, 100, 1000),
         np.full(experts, np.nan),
         np.full(experts, -np.inf),
         draw.sprinkle(np.zeros(experts), [-0.0], experts),
@@ -94,6 +105,6 @@ def plain(given: Plain) -> Arguments:
     return {"logits": given.normal(given.rows, 128), "k": 4, "ties": "last", "renormalize": not given.options}
 
 
-SHARED = {"count": 20, "axes": {"logits": "outer rows experts"}, "plain": plain, "tiled": {"logits": 0}}
+SHARED = {"count": 2 * len(SHAPES), "axes": {"logits": "outer rows experts"}, "plain": plain, "tiled": {"logits": 0}}
 register_cases(ops.softmax_topk, cases, expect, **SHARED)
 register_cases(ops.softmax_topk_dense, cases, expect_dense, **SHARED)
