@@ -21,7 +21,12 @@ from lowbit.ops.quantize import has_quantize_kernel
 
 BACKENDS = ("ref", "triton", "metal")
 _VALID = f"A backend is one of {', '.join(BACKENDS)}, a module's name, or a path to a .py file."
-_TRITON_OVERRIDES: tuple[dict[str, Any], ...] = ({}, {"weights": 2**26}, {"hopper": False})
+_TRITON_OVERRIDES: tuple[dict[str, Any], ...] = (
+    {},
+    {"weights": 2**26},
+    {"hopper": False},
+    {"kernel": "few_rows", "hopper": False},
+)
 
 
 class Unsupported(Exception):
@@ -79,7 +84,7 @@ class Backend:
             return PlacedCall(function, case, self.device).checked()
 
     def choosing_kernels(self, case: Case) -> contextlib.AbstractContextManager[None]:
-        """Drawn matrices are small, so two cases in three get the Triton kernels of a large layer or of other cards."""
+        """Drawn matrices are small, so most cases get the Triton kernels of a large layer or of other cards."""
         if self.name != "triton" or not case.format or not case.label.startswith("case "):
             return contextlib.nullcontext()
         from lowbit.triton_kernels.launch import overriding

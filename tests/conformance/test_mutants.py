@@ -7,10 +7,11 @@ from typer.testing import CliRunner
 
 from lowbit import FORMATS
 from lowbit.cli import app
-from lowbit.conformance.backends import missing
+from lowbit.conformance.backends import load_backend, missing
 from lowbit.conformance.mutants.edits import Edit, catalogue
 from lowbit.conformance.mutants.trial import try_edits
 from lowbit.conformance.profiles import profile_cases
+from lowbit.conformance.runner import check
 
 
 def test_every_edit_still_fits_its_source_and_leaves_the_original_alone():
@@ -19,6 +20,17 @@ def test_every_edit_still_fits_its_source_and_leaves_the_original_alone():
     assert all(edit.op in backend.ops for edit, backend in zip(edits, backends))
     assert not {id(backend.module) for backend in backends} & set(map(id, sys.modules.values()))
     assert {edit.op for edit in edits if edit.language == "numpy"} == {edit.op for edit in edits if not edit.wrong}
+
+
+@pytest.mark.parametrize("language", ["triton", "metal"])
+def test_an_edit_to_a_decoder_runs_and_ends_with_its_call(language):
+    if reason := missing(language):
+        pytest.skip(reason)
+    edit = [edit for edit in catalogue() if (edit.op, edit.language) == ("dequantize", language)][-1]
+    cases = partial(profile_cases, "quick", ["dequantize"], edit.formats, count=4)
+    [finding] = try_edits([edit], lambda _: cases(), 0)
+    assert finding.problem is None
+    assert not [outcome for case in cases() for outcome in check(case(), [load_backend(language)]) if outcome.failure]
 
 
 def test_the_command_catches_edits_and_runs_the_baselines(tmp_path):

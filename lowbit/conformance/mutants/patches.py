@@ -14,10 +14,13 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from lowbit import ops
 from lowbit.caches import clear_caches
 from lowbit.conformance.backends import Backend
 from lowbit.formats import FORMATS, register_format
 from lowbit.formats.description import describe_format, format_from
+from lowbit.metal_kernels import launch, sources
+from lowbit.metal_kernels.backend import BACKEND
 
 Change = Callable[[str], str]
 
@@ -45,6 +48,23 @@ def triton_backend(op: str, module_name: str, change: Change) -> Backend:
             return getattr(package, op)(**arguments)
 
     return Backend("triton", SimpleNamespace(**{op: call}), "interpreted", "cpu")
+
+
+def metal_backend(op: str, file: str, change: Change) -> Backend:
+    """The Metal backend, emulated, with one shader changed. It has its own caches of kernels and of calls."""
+    edited, original, definition = change(sources.shader_source(file)), sources.shader_source, ops.OPS[op]
+    kernels = functools.cache(launch._kernel.__wrapped__)
+    function = definition.public_function(BACKEND.eager(definition, definition.implementations["metal"]), with_out=True)
+
+    @functools.wraps(function)
+    def call(**arguments: Any) -> Any:
+        with (
+            mock.patch.object(sources, "shader_source", lambda name: edited if name == file else original(name)),
+            mock.patch.object(launch, "_kernel", kernels),
+        ):
+            return function(**arguments)
+
+    return Backend("metal", SimpleNamespace(**{op: call}), "emulated", "cpu")
 
 
 @contextlib.contextmanager

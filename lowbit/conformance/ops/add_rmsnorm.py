@@ -5,7 +5,7 @@ import numpy as np
 from lowbit import ops
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw, narrow
 from lowbit.conformance.op import Arguments, Expected, register_cases
-from lowbit.conformance.ops.rope import _normalised
+from lowbit.conformance.ops.rope import norm_error
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.plain import Plain
 from lowbit.conformance.roundings import SMALLEST_NORMAL
@@ -21,12 +21,15 @@ def cases(draw: Draw) -> Arguments:
     spoilt = draw.in_turn(None, None, None, "x", "update", "weight")
     # In a small row eps decides the result, and the squares of a large one overflow float16.
     sizes = np.resize(draw.random.permutation([1, 1, 2**-10, 2**-20, 300, 3e4, 0]), shape[:-1])[..., None]
-    scale = sizes if sizes.size > 1 else draw.one_of(1, 2**-10, 300)
+    sizes = draw.in_turn(sizes, sizes, draw.magnitudes(sizes.shape, dtype, 50))
+    scale = sizes if sizes.all() or sizes.size > 1 else 1.0
     x, update = (draw.floats(shape, dtype, scale=scale, non_finite=spoilt == name) for name in ("x", "update"))
     return {
         "x": x,
         "update": draw.in_turn(update, update, update, None),
-        "weight": draw.floats(shape[-1:], draw.one_of(dtype, None), non_finite=spoilt == "weight"),
+        "weight": draw.floats(
+            shape[-1:], draw.one_of(dtype, None), scale=draw.one_of(1, 1, 2**-20, 2**20), non_finite=spoilt == "weight"
+        ),
         "eps": draw.in_turn(1e-6, 1e-5, 1e-2, 0.0),
         "weight_offset": draw.in_turn(0.0, 1.0, -0.3),
     }
@@ -41,7 +44,7 @@ def expect(
     for kept in (terms, np.where(np.abs(terms) < SMALLEST_NORMAL, 0, terms)):
         total = widen(narrow(kept.sum(axis=0), x.dtype))
         normed = evaluate(rmsnorm, total, weight, eps, weight_offset)
-        _, bound, unspecified = _normalised(np.abs(total), abs(weight_offset) + np.abs(weight), eps)
+        _, bound, unspecified = norm_error(np.abs(total), abs(weight_offset) + np.abs(weight), eps)
         norm = Expected(normed, x.dtype, bound, ~np.isfinite(normed), unspecified, name="normed")
         permitted.append((Expected(total, x.dtype, name="total"), norm))
     return permitted

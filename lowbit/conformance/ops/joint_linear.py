@@ -9,7 +9,7 @@ import numpy as np
 from lowbit import ops
 from lowbit.conformance.draw import Draw
 from lowbit.conformance.op import Arguments, Expected, register_cases
-from lowbit.conformance.ops.linear import REGIMES, _operands, _permitted
+from lowbit.conformance.ops.linear import KINDS, REGIMES, draw_operands, permitted_results
 from lowbit.conformance.packed import draw_weights, whole_blocks
 from lowbit.conformance.plain import Plain
 from lowbit.formats import FORMATS
@@ -23,16 +23,16 @@ OTHER_FORMATS = ("q4_k", "q6_k", "q4_0", "q8_0", "nf4", "int8")
 
 def cases(draw: Draw) -> Arguments:
     (dtypes, batches, _), ragged = draw.in_turn(*REGIMES), draw.in_turn(False, True)
-    kind, has_biases = draw.in_turn("exact", "finite", "non-finite"), draw.in_turn(False, True)
+    kind, has_biases = draw.in_turn(*KINDS), draw.in_turn(False, True)
     batch, dtype, rows = draw.one_of(*batches), draw.one_of(*dtypes), draw.one_of(*RAGGED if ragged else WHOLE_TILES)
     k = whole_blocks(draw.format, draw.one_of(23, 96, 1040) if ragged else draw.one_of(256, 256, 512))
-    if ragged and draw.chance(0.15):
+    if draw.seldom(12):
         batch, rows, k = draw.one_of(((0,), rows, k), (batch, (0, 0), k), (batch, rows, 0))
-    x, first = _operands(draw, batch, (rows[0], k), dtype, kind)
+    x, first = draw_operands(draw, batch, (rows[0], k), dtype, kind)
     weights = [first]
     for n in rows[1:]:
         source = _in_another_format(draw) if draw.chance(0.6 if ragged else 0.1) else draw
-        weights.append(draw_weights(source, (n, k), "exact" if kind == "exact" else "typical"))
+        weights.append(draw_weights(source, (n, k), kind if kind in ("exact", "range") else "typical"))
     if not has_biases:
         return {"x": x, "weights": weights}
     texture, own_dtypes = "integers" if kind == "exact" else None, draw.chance(0.3)
@@ -62,7 +62,7 @@ def expect(
         )
         return Expected(value, x.dtype, rest[0], rest[1], rest[2])
 
-    permitted = [_permitted(x, w, bias) for w, bias in zip(weights, biases or [None] * len(weights))]
+    permitted = [permitted_results(x, w, bias) for w, bias in zip(weights, biases or [None] * len(weights))]
     return [(side_by_side(layers),) for layers in itertools.product(*permitted)]
 
 

@@ -61,7 +61,7 @@ def cases(draw: Draw) -> Arguments:
         matrices = [*matrices, (7, 23)]  # more often, since only these formats can end a row in mid-block
     (n, k), dtype = draw.one_of(*matrices), draw.one_of(*dtypes)
     batch, (n, k) = draw.sizes(draw.one_of(*batches), (1,), (16,), (64,), (128,)), draw.sizes((n, k), *ROUND_MATRICES)
-    x, w = _operands(draw, batch, (n, whole_blocks(draw.format, k)), dtype, kind)
+    x, w = draw_operands(draw, batch, (n, whole_blocks(draw.format, k)), dtype, kind)
     if bias_type is None and k:
         return {"x": x, "w": w}
     if bias_type == "another":
@@ -80,12 +80,12 @@ def expert_cases(draw: Draw) -> Arguments:
     sizes = [*draw.one_of(*routings), *draw.sizes(draw.one_of(*stacks), (4, 128, 256))]
     tokens, top_k, n_experts, n, k = (0 if axis == empty_axis else size for axis, size in enumerate(sizes))
     batch = draw.one_of((tokens,), (tokens, top_k))
-    x, w = _operands(draw, batch, (n_experts, n, whole_blocks(draw.format, k)), draw.float_dtype(), kind)
+    x, w = draw_operands(draw, batch, (n_experts, n, whole_blocks(draw.format, k)), draw.float_dtype(), kind)
     highest = 0 if draw.chance(0.8 if tokens > 64 else 0.2) else n_experts - 1  # one expert may fill several tiles
     return {"x": x, "w": w, "experts": draw.indices((tokens, top_k), n_experts, highest)}
 
 
-def _operands(
+def draw_operands(
     draw: Draw, batch: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype, kind: str
 ) -> tuple[np.ndarray, QuantizedTensor]:
     k, rows = shape[-1], math.prod(batch)
@@ -109,7 +109,7 @@ def _operands(
 
 
 def expect(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None = None) -> list[tuple[Expected]]:
-    return [(expected,) for expected in _permitted(x, w, bias)]
+    return [(expected,) for expected in permitted_results(x, w, bias)]
 
 
 def expect_experts(x: np.ndarray, w: QuantizedTensor, experts: np.ndarray) -> list[tuple[Expected]]:
@@ -125,11 +125,11 @@ def expect_experts(x: np.ndarray, w: QuantizedTensor, experts: np.ndarray) -> li
     parts = ("value", "bound", "non_finite", "unspecified")
     return [
         (replace(expected, **{name: own(getattr(expected, name)) for name in parts}),)  # type: ignore[arg-type]
-        for expected in _permitted(slots, w, None)
+        for expected in permitted_results(slots, w, None)
     ]
 
 
-def _permitted(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> list[Expected]:
+def permitted_results(x: np.ndarray, w: QuantizedTensor, bias: np.ndarray | None) -> list[Expected]:
     """The result with exact weights and, for 16-bit activations, with each rounding of them that is allowed."""
     dtype, (n, k) = x.dtype, (math.prod(w.shape[:-1]), w.shape[-1])
     values, scales, minima = (widen(part).reshape(n, k) for part in evaluate(factors, w))

@@ -132,7 +132,7 @@ def expect_rmsnorm_rope(
 
     size, error, unspecified = np.abs(x), np.zeros_like(x), np.zeros(x.shape, bool)
     if weight is not None and x.size:
-        size, error, unspecified = _normalised(size, abs(weight_offset) + np.abs(weight), eps)
+        size, error, unspecified = norm_error(size, abs(weight_offset) + np.abs(weight), eps)
     if scale != 1:
         unspecified = unspecified | _overflows(size * max(1, abs(scale)))
         size = size * abs(scale)
@@ -151,7 +151,7 @@ def _angles(positions: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
     return positions.astype(np.float32)[..., None, None] * frequencies
 
 
-def _normalised(x: np.ndarray, gain: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def norm_error(x: np.ndarray, gain: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """From the magnitudes going into the norm: those coming out, their errors, and the heads not specified."""
     dim, squares = x.shape[-1], np.sum(x * x, axis=-1, keepdims=True)
     radicand = squares / dim + eps
