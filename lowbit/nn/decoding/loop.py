@@ -41,7 +41,7 @@ def sample(
         for criterion in criteria:
             finished |= criterion(ids, scores)
         to_host.start(finished, tokens if streamer is not None else None)
-        runs_ahead = ids.is_cuda and ids.shape[1] < steps.max_length
+        runs_ahead = steps.space.graph is not None and ids.shape[1] < steps.max_length
         if runs_ahead:
             logits = steps.step(tokens)
         to_host.wait()
