@@ -10,6 +10,7 @@ from lowbit.bench.results import WrongResult
 
 NAME = "llama.cpp"
 PROGRAMS = ("llama-bench", "llama-batched-bench")
+_BENCH = "-fa", 1, "-r", 3, "-o", "jsonl"
 
 
 def prefill_us(folder: Path, model: Path, lengths: Sequence[int]) -> dict[int, float]:
@@ -19,18 +20,17 @@ def prefill_us(folder: Path, model: Path, lengths: Sequence[int]) -> dict[int, f
 
 
 def step_us(folder: Path, model: Path, batches: Sequence[int], prompt: int, tokens: int) -> dict[int, float]:
-    """For one token of each row, without sampling. Each batch runs twice, and the faster time counts."""
-    context = max(batches) * (prompt + tokens + 256)
-    sizes = "-npp", prompt, "-ntg", tokens, "-npl", _listed(sorted([*batches] * 2)), "-c", context
-    results = _run(folder / PROGRAMS[1], model, *sizes, "-fa", "on", "--output-format", "jsonl")
-    times = {batch: min(run["t_tg"] for run in results if run["pl"] == batch) * 1e6 / tokens for batch in batches}
-    if 1 in times:
+    """For one token of each row, without sampling. The fastest of a few runs counts."""
+    times, several = {}, [batch for batch in batches if batch > 1]
+    if 1 in batches:
         [alone] = _run(folder / PROGRAMS[0], model, "-p", 0, "-n", tokens, "-d", prompt, *_BENCH)
-        times[1] = min(times[1], min(alone["samples_ns"]) / 1e3 / tokens)
+        times[1] = min(alone["samples_ns"]) / 1e3 / tokens
+    if several:
+        context = max(several) * (prompt + tokens + 256)
+        sizes = "-npp", prompt, "-ntg", tokens, "-npl", _listed(sorted(several * 2)), "-c", context
+        runs = _run(folder / PROGRAMS[1], model, *sizes, "-fa", "on", "--output-format", "jsonl")
+        times |= {batch: min(run["t_tg"] for run in runs if run["pl"] == batch) * 1e6 / tokens for batch in several}
     return times
-
-
-_BENCH = "-fa", 1, "-r", 3, "-o", "jsonl"
 
 
 def _listed(numbers: Sequence[int]) -> str:
