@@ -43,7 +43,10 @@ def numbers(block: Block, L: tl.constexpr, PACKED_BITS: tl.constexpr = 0) -> tl.
 @triton.jit
 def chunks(block: Block, L: tl.constexpr) -> tl.tensor:
     """A word for each chunk of the run, with the chunk's lowest bit at bit 0."""
-    data = _plus_terms(block.data, block.column, L.word_terms)
+    if block.F.staged and L.alignment == 16:  # the same sum, but ptxas then schedules Q4_K's `wgmma` loop 8% faster
+        data = block.data + _plus_terms(0, block.column, L.word_terms)
+    else:
+        data = _plus_terms(block.data, block.column, L.word_terms)
     start = _plus_terms(block.start, block.column, L.byte_terms)
     if L.dense:
         words = _shifted(words_at(data, start, L.origins[0], L.count, L, block.F), block.column, L.shifts[0], L)
