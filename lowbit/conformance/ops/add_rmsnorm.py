@@ -17,7 +17,8 @@ EMPTY_SHAPES = ((0, 8), (2, 0, 8), (3, 0))
 
 
 def cases(draw: Draw) -> Arguments:
-    shape, dtype = draw.in_turn(*SHAPES, None) or draw.one_of(*EMPTY_SHAPES), draw.in_turn(*FLOAT_DTYPES)
+    shape = draw.in_turn(*SHAPES, None) or draw.one_of(*EMPTY_SHAPES)
+    dtype: np.dtype = draw.in_turn(*FLOAT_DTYPES)
     spoilt = draw.in_turn(None, None, None, "x", "update", "weight")
     # In a small row eps decides the result, and the squares of a large one overflow float16.
     sizes = np.resize(draw.random.permutation([1, 1, 2**-10, 2**-20, 300, 3e4, 0]), shape[:-1])[..., None]
@@ -57,4 +58,4 @@ def plain(given: Plain) -> Arguments:
 
 
 AXES = {"x": "batch seq rows dim", "update": "batch seq rows dim", "weight": "dim"}
-register_cases(ops.add_rmsnorm, cases, expect, count=18, axes=AXES, plain=plain, tiled={"x update": 0})
+register_cases(ops.add_rmsnorm, cases, expect, count=36, axes=AXES, plain=plain, tiled={"x update": 0})

@@ -29,12 +29,11 @@ LOGIT_ERROR = {"silu": 0.0, "gelu_tanh": 7 * FLOAT32_ROUNDING}
 def cases(draw: Draw) -> Arguments:
     shape, (activation, dtype) = draw.in_turn(*SHAPES, None) or draw.one_of(*EMPTY_SHAPES), draw.in_turn(*KINDS)
     spoilt = draw.in_turn(True, False)
-    gate_size = draw.in_turn(1.0, 4.0, draw.magnitudes(shape, dtype, 60))
+    gate_size = draw.in_turn(np.array(1), np.array(4), draw.magnitudes(shape, dtype, 60))
     gate = draw.floats(shape, dtype, scale=gate_size, non_finite=spoilt)
     gate = draw.sprinkle(gate, np.clip(EDGES, -6e4, 6e4).tolist() if dtype == np.float16 else EDGES, gate.size // 8)
-    up = draw.floats(
-        shape, dtype, scale=draw.in_turn(1.0, 2**-10, 2**12, draw.magnitudes(shape, dtype, 60)), non_finite=spoilt
-    )
+    up_size = draw.in_turn(np.array(1), np.array(2**-10), np.array(2**12), draw.magnitudes(shape, dtype, 60))
+    up = draw.floats(shape, dtype, scale=up_size, non_finite=spoilt)
     if spoilt and gate.size > 3:  # a zero must not hide a NaN or an Inf in the other operand
         gate.flat[:4], up.flat[:4] = [np.nan, np.inf, 0, -200], [0, 0, np.inf, np.nan]
     return {"gate": gate, "up": up, "activation": activation}

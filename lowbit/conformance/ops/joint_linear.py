@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowbit import ops
+from lowbit.arrays import BFLOAT16
 from lowbit.conformance.draw import Draw
 from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.ops.linear import KINDS, REGIMES, draw_operands, permitted_results
-from lowbit.conformance.packed import draw_weights, whole_blocks
+from lowbit.conformance.packed import draw_weights, typical_product, whole_blocks
 from lowbit.conformance.plain import Plain
 from lowbit.formats import FORMATS
 from lowbit.tensor import QuantizedTensor
@@ -19,11 +20,12 @@ from lowbit.tensor import QuantizedTensor
 WHOLE_TILES = ((128, 128), (128, 128, 128), (256, 128), (128, 128, 5))
 RAGGED = ((33, 7, 1), (5,), (4, 0, 9), (64, 16), (3, 128, 128))
 OTHER_FORMATS = ("q4_k", "q6_k", "q4_0", "q8_0", "nf4", "int8")
+MIXED_BIAS_DTYPES = [BFLOAT16, np.dtype(np.float32), np.dtype(np.float16)]  # the first cannot hold the others
 
 
 def cases(draw: Draw) -> Arguments:
     (dtypes, batches, _), ragged = draw.in_turn(*REGIMES), draw.in_turn(False, True)
-    kind, has_biases = draw.in_turn(*KINDS), draw.in_turn(False, True)
+    kind, has_biases = draw.in_turn(*KINDS), draw.in_turn(False, True, True, True)
     batch, dtype, rows = draw.one_of(*batches), draw.one_of(*dtypes), draw.one_of(*RAGGED if ragged else WHOLE_TILES)
     k = whole_blocks(draw.format, draw.one_of(23, 96, 1040) if ragged else draw.one_of(256, 256, 512))
     if draw.seldom(12):
@@ -35,12 +37,13 @@ def cases(draw: Draw) -> Arguments:
         weights.append(draw_weights(source, (n, k), kind if kind in ("exact", "range") else "typical"))
     if not has_biases:
         return {"x": x, "weights": weights}
-    texture, own_dtypes = "integers" if kind == "exact" else None, draw.chance(0.3)
-    biases = [
-        draw.floats([n], None if own_dtypes else dtype, texture=texture, scale=2**-4, non_finite=spoilt)
-        for n in rows
-        for spoilt in [kind == "non-finite" and n > 8]
-    ]
+    texture, bias_dtypes = "integers" if kind == "exact" else "normal", [dtype] * len(rows)
+    if draw.chance(0.7 if ragged else 0.1):
+        texture, bias_dtypes = "normal", MIXED_BIAS_DTYPES
+    biases = []
+    for n, w, bias_dtype in zip(rows, weights, bias_dtypes):
+        scale, spoilt = 2**-4 if kind == "exact" else typical_product(x, w), kind == "non-finite" and n > 8
+        biases.append(draw.floats([n], bias_dtype, texture=texture, scale=scale, non_finite=spoilt))
     return {"x": x, "weights": weights, "biases": biases}
 
 
@@ -62,7 +65,7 @@ def expect(
         )
         return Expected(value, x.dtype, rest[0], rest[1], rest[2])
 
-    permitted = [permitted_results(x, w, bias) for w, bias in zip(weights, biases or [None] * len(weights))]
+    permitted = [permitted_results(x, w, bias) for w, bias in itertools.zip_longest(weights, biases or ())]
     return [(side_by_side(layers),) for layers in itertools.product(*permitted)]
 
 
