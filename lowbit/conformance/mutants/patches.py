@@ -54,7 +54,8 @@ def metal_backend(op: str, file: str, change: Change) -> Backend:
     """The Metal backend, emulated, with one shader changed. It has its own caches of kernels and of calls."""
     edited, original, definition = change(sources.shader_source(file)), sources.shader_source, ops.OPS[op]
     kernels = functools.cache(launch._kernel.__wrapped__)
-    function = definition.public_function(BACKEND.eager(definition, definition.implementations["metal"]), with_out=True)
+    run = BACKEND.eager(definition, definition.implementations["metal"])
+    function = definition.public_function(lambda out, *rest: definition.returned(run(out, *rest), rest), with_out=True)
 
     @functools.wraps(function)
     def call(**arguments: Any) -> Any:
