@@ -45,6 +45,12 @@ def test_every_decoder_compiles_without_moving_data_between_threads(format):
     assert [kernel.metadata.shared for kernel in kernels] == [0]
 
 
+def test_few_rows_has_a_tile_for_four_rows_of_unaligned_blocks():
+    with compile_only(H100) as kernels, overriding(kernel="few_rows"):
+        tk.linear(torch.empty(4, 512, dtype=torch.float16), random_weights("q5_1", (16, 512), "cpu"))
+    assert [kernel.name for kernel in kernels] == ["matmul_few_rows"]
+
+
 def test_row_counts_share_a_handful_of_kernels():
     kernels = compile_calls(H100, random_weights("q5_k", (64, 4096), "cpu"), *range(1, 513))
     assert len({kernel.hash for kernel in kernels}) <= 11

@@ -1,6 +1,7 @@
 """Hands a QuantizedTensor to a kernel: its arrays as one argument, and its decoder as one constant."""
 
 import functools
+from typing import Any
 
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats.direct import Weights
@@ -30,7 +31,7 @@ def packed(plan: Plan, w: QuantizedTensor, k: int) -> Weights:
         return Weights(k, data, None, tuple(sides))
     absmax = AbsmaxSide(arrays["absmax"], _log2(w.block_size))
     if w.nested_block_size:
-        nested = {name: arrays[name] for name in ("nested_code", "nested_absmax", "offset")}
+        nested: dict[str, Any] = {name: arrays[name] for name in ("nested_code", "nested_absmax", "offset")}
         absmax = absmax._replace(**nested, nested_shift=_log2(w.nested_block_size))
     return Weights(k, data, arrays["code"], (absmax,))
 

@@ -62,7 +62,7 @@ def multiply(
     columns = 8 if m * groups <= 8 else 16
     # More warps can pay while all CTAs still fit on the GPU in one wave.
     one_wave = columns == 8 and k >= 2048 and tiles <= 2 * plan.gpu.sms
-    staged = not aligned and can_stage(plan, w) and not F.sides.value
+    staged = columns == 8 and not aligned and can_stage(plan, w) and not F.sides.value
     tile = tiles_for(plan.gpu.capability)[
         f"few_rows, columns {columns}" + ", staged" * staged + ", one wave" * one_wave
     ]

@@ -105,6 +105,11 @@ def fits(model: Any, ids: Tensor) -> bool:
 
 
 class _Layer(nn.Module):
+    model: FusedModel
+    layer: Any
+    cache: Any
+    window: int | None
+
     def __init__(self, model: FusedModel, layer: Any, cache: Any, window: int | None) -> None:
         super().__init__()
         vars(self).update(model=model, layer=layer, cache=cache, window=window)
@@ -178,6 +183,8 @@ class _Rotary(nn.Module):
 
 class _Last(nn.Module):
     """The final norm, of the last token alone."""
+
+    model: FusedModel
 
     def __init__(self, model: FusedModel, norm: nn.Module) -> None:
         super().__init__()
