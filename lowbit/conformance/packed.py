@@ -126,7 +126,7 @@ def _absmax_weights(
         block_size=block_size,
         code=code,
         nested_absmax=_scales(draw, FLOAT32, exponents[:1].repeat(cdiv(blocks, nested_block_size)), scales),
-        nested_code=codebooks.DYNAMIC_MAP,
+        nested_code=codebooks.DYNAMIC_MAP * np.float32(1 if is_model else draw.one_of(1, -0.75)),
         nested_block_size=nested_block_size,
         offset=_scales(draw, FLOAT32, exponents[:1] + 2 * is_model, "model" if is_model else "typical"),
     )

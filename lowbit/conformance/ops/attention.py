@@ -45,6 +45,7 @@ HALF_CACHE_SHAPES = (
     Shape(2, 1, 33, 4, 2, 16, 16),
     Shape(1, 1, 515, 4, 1, 128, 128),
     Shape(2, 2, 64, 2, 1, 256, 256),
+    Shape(1, 2, 4200, 2, 1, 16, 16),
     Shape(1, 65, 65, 2, 2, 72, 130),
 )
 FLOAT32_CACHE_SHAPES = (
@@ -95,7 +96,7 @@ EXPONENTS = {
 def cases(draw: Draw) -> Arguments:
     shape, dtypes = draw.in_turn(*REGIMES, (draw.one_of(*EMPTY_SHAPES), [(FLOAT32, FLOAT32), (BFLOAT16, BFLOAT16)]))
     shape = draw.sizes(shape, *ROUND_SHAPES)
-    ranges = draw.in_turn("causal", "window", "window", "padding", "scattered", "numbers")
+    ranges = draw.in_turn("causal", "window", "window", "padding", "scattered", "numbers", "numbers", "causal")
     values = draw.in_turn(*["smooth"] * 4, "tiny", "huge", "far", "far", "hostile", "range ends", "uniform")
     spoilt = draw.in_turn("nothing", "unseen keys", "unseen keys", "a few elements", "a few elements")
     soft_cap = draw.in_turn(None, None, 0.0, 2.0, 2.0, 50.0, 50.0, draw.one_of(1e-30, 1e30))
@@ -171,7 +172,7 @@ def _ranges(draw: Draw, kind: str, shape: Shape) -> tuple[Any, Any]:
             edges = (-(2**32), 2**32 + 1, -1, 0, 31, 32, 63, 64, kv_len - 1, kv_len)
             first = draw.integers((batch, q_len), np.int64, -5, 2 * kv_len // 3, edges=edges)
             return first, draw.integers((batch, q_len), np.int64, kv_len // 3, kv_len + 5, edges=edges)
-    return draw.one_of(1, 3, -(2**40), kv_len // 2), draw.one_of(kv_len - 2, kv_len - 2, 2**40, kv_len // 2, 0)
+    return draw.one_of(0, 1, 3, -(2**40), kv_len // 2), draw.one_of(kv_len - 2, 2**40, kv_len // 2, 0, 0, -1)
 
 
 def _point_at_range_ends(draw: Draw, q: np.ndarray, k: np.ndarray, first: np.ndarray, last: np.ndarray) -> None:

@@ -37,11 +37,12 @@ MAXIMA = ((0, 0), (1, 0), (1, 0), (3, 1000), (3, -1000), (200, 0), (3, -1e6), (0
 def cases(draw: Draw) -> Arguments:
     count, shape = draw.sizes(draw.in_turn(*SHAPES), (2, (2, 16, 4, 64)), (4, (4, 1, 8, 128)))
     spread, centre = np.moveaxis(np.resize(draw.random.permutation(MAXIMA), (*shape[:3], 2)), -1, 0)
-    sizes = draw.in_turn(1.0, draw.magnitudes((*shape[:3], 1), np.float32, 90))
+    far = draw.in_turn(False, True)
     most_keys = draw.in_turn(2**11, 2**11, 2**30)
     spoilt = draw.one_of(None, *range(count))
     partials = []
     for index in range(count):
+        sizes = draw.magnitudes((*shape[:3], 1), np.float32, 90) if far else 1.0
         out = draw.floats(shape, np.float32, scale=sizes, non_finite=index == spoilt)
         max_logit = (centre + draw.floats(shape[:3], np.float32, texture="normal", scale=spread)).astype(np.float32)
         exp_sum = (most_keys ** draw.random.random(shape[:3])).astype(np.float32)
