@@ -1,6 +1,6 @@
 """A `dequantize` for q4_0 in Metal, on torch tensors. It runs on a Mac's GPU, and elsewhere in lowbit's emulator.
 
-lowbit conform --backend examples/kernels/metal_dequantize.py --format q4_0 --profile full
+lowbit conform --backend examples/kernels/metal_dequantize.py
 """
 
 import torch

@@ -124,7 +124,9 @@ def conform(
             refuse(f"nothing to check: {cause}.")
         try:
             with refusing_bad_input():
-                suite.check(recipes, report, Redraws(profile, seed, cases, not formats), _watch)
+                suite.check(
+                    recipes, report, Redraws(profile, seed, cases, not formats), functools.partial(_watch, set())
+                )
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
         finally:
@@ -147,10 +149,9 @@ def _usable_backends(report: "Report") -> list[str]:
     return [name for name in BACKENDS if not missing(name)]
 
 
-def _watch(finished: Iterator[Any], total: int) -> Iterator[Any]:
+def _watch(failing: set[tuple[str, str]], finished: Iterator[Any], total: int) -> Iterator[Any]:
     """Shows progress. A long run says at once that it has failed, though the explanation comes at its end."""
-    failing = set()
-    for index, results in track(finished, "Checking", total, console=error_console):
+    for index, results in track(finished, "Checking", total, console=error_console, transient=True):
         for _, _, outcome in results:
             if outcome.failure and (outcome.op, outcome.backend) not in failing:
                 failing.add((outcome.op, outcome.backend))

@@ -40,7 +40,7 @@ def conform(
         failures: A folder. With one, failures are explained, shrunk and saved there for `replay`.
         plugin: Files to import first. What this process has already registered needs none.
     """
-    plugins = list(map(os.fspath, [plugin] if isinstance(plugin, str | os.PathLike) else plugin))
+    plugins = [str(path) for path in ([plugin] if isinstance(plugin, str | Path) else plugin)]
     import_plugins(plugins)
     ops, formats = _names("op", op, OPS), _names("format", format, FORMATS)
     _names("profile", [profile], PROFILES)

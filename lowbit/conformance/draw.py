@@ -14,6 +14,9 @@ T = TypeVar("T")
 
 FLOAT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
 TEXTURES = ("normal", "normal", "outliers", "wide", "positive", "cancelling", "ties", "extremes")
+# Integer types, each with indices that are far out of range.
+_WIDE_INDICES = (("int32", [-(2**31), 2**31 - 1]), ("int64", [2**32 + 1, -(2**32)]))
+_OTHER_INDICES = (("int8", [-128]), ("uint8", [255]), ("int16", [-256]), ("uint16", [2**16 - 1]), ("uint32", [2**31]))
 
 
 def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -91,11 +94,7 @@ class Draw:
 
     def indices(self, shape: Sequence[int], count: int, highest: int | None = None) -> np.ndarray:
         """Into `count` items, in any integer type. Some are out of range, or would be in range if cut to 32 bits."""
-        dtype, *far = self.one_of(
-            (np.int32, -(2**31), 2**31 - 1),
-            (np.int64, 2**32 + 1, -(2**32)),
-            self.one_of((np.int8, -128), (np.uint8, 255), (np.int16, -256), (np.uint16, 2**16 - 1), (np.uint32, 2**31)),
-        )
+        dtype, far = self.one_of(*_WIDE_INDICES, self.one_of(*_OTHER_INDICES))
         limits = np.iinfo(dtype)
         edges = [edge for edge in (-1, count, count - 1, *far) if limits.min <= edge <= limits.max]
         return self.integers(shape, dtype, 0, min(count - 1 if highest is None else highest, limits.max), edges=edges)

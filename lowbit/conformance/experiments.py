@@ -60,7 +60,9 @@ def isolate(case: Case, failing: Sequence[Case], status: Status) -> tuple[Case, 
     needs_values = [needs_any(_values(name, value)) for name, value in case.arguments.items()]
     for name, default in changed_options(case).items():
         needs_any([_option(name, default)])
-    return case, clues + _dtype_clues(case, failing, status), any(needs_values)
+    clues += _dtype_clues(case, failing, status)
+    wide = _in_dtype(case, np.dtype(np.float32))  # whose rounding hides less
+    return wide if status(wide) == "failed" else case, clues, any(needs_values)
 
 
 def _layout(name: str) -> Change:
@@ -116,7 +118,7 @@ def _values(name: str, example: Any) -> list[Change]:
         return [
             change(
                 lambda x: _is_far(x).any(),
-                lambda x: np.where(_is_far(x), x % 2, x),
+                _near,
                 lambda x: f"when {name} has no negative or large values. Here they run from {x.min()} to {x.max()}",
             )
         ]
@@ -125,6 +127,13 @@ def _values(name: str, example: Any) -> list[Change]:
 
 def _is_far(indices: np.ndarray) -> np.ndarray:
     return (indices < 0) | (indices > LARGE_INDEX)
+
+
+def _near(indices: np.ndarray) -> np.ndarray:
+    """Far ones become the least that are unused, since an op may need its indices to be distinct."""
+    near, far = indices.copy(), _is_far(indices)
+    near[far] = np.setdiff1d(np.arange(indices.size), indices)[: far.sum()]
+    return near
 
 
 def _extent(array: np.ndarray) -> str:

@@ -1,6 +1,5 @@
 """Turns the failures that one fault causes into one small case, with clues to the fault."""
 
-import itertools
 import math
 import re
 import time
@@ -16,7 +15,7 @@ from lowbit.conformance.pictures import error_map, values_of, worst_row
 from lowbit.conformance.runner import Outcome, Outputs, expectation
 from lowbit.conformance.shrink import is_valid, shrink
 from lowbit.conformance.simpler import changed_options
-from lowbit.conformance.verdict import NON_FINITE, VALUE_RULES, Mismatch, first_mismatch
+from lowbit.conformance.verdict import NON_FINITE, VALUE_RULES, first_mismatch
 
 SECONDS = 30.0  # for experiments and shrinking together, of which shrinking takes at most half
 MOST_COMPARED = 2  # further cases whose results are searched for a pattern
@@ -37,9 +36,8 @@ def plainness(case: Case, outcome: Outcome) -> tuple[object, ...]:
 def _vagueness(outcome: Outcome) -> int:
     """A wrong number says more than a missing zero, and that more than a stray NaN."""
     assert outcome.failure is not None
-    return 2 * (outcome.failure.rule == NON_FINITE) + bool(
-        re.search("expected (exactly )?-?0[, ]", outcome.failure.detail)
-    )
+    expects_zero = re.search("expected (exactly )?-?0[, ]", outcome.failure.detail)
+    return 2 * (outcome.failure.rule == NON_FINITE) + bool(expects_zero)
 
 
 def explain(failing: Sequence[Case], lead: Outcome, run: Run) -> tuple[Case, Outcome]:
@@ -74,19 +72,19 @@ def _with_patterns(lead: Outcome, plain: Case, small: Case, others: Sequence[Cas
     results = [result for case in (plain, *others, small) if (result := _result(case, run))]
     if not results:  # the kernel is not deterministic
         return lead
-    mismatches = [mismatch for _, _, mismatch in results]
-    cause = next(filter(None, itertools.starmap(patterns.other_call, results)), None)
+    mismatches = [result.mismatch for result in results]
+    cause = patterns.other_option(results) or next(filter(None, map(patterns.other_order, results)), None)
     clues = [cause] if cause else [patterns.in_values(mismatches[0]), patterns.in_positions(mismatches[0])]
-    values = worst_row(mismatches[-1]) if results[-1][0] is small else None
+    values = worst_row(mismatches[-1]) if results[-1].case is small else None
     return replace(lead, clues=tuple(filter(None, clues)), values=values, errors=error_map(mismatches[0]))
 
 
-def _result(case: Case, run: Run) -> tuple[Case, Outputs, Mismatch] | None:
+def _result(case: Case, run: Run) -> patterns.Wrong | None:
     outcome, outputs = run(case)
     if outcome.failure is None or outcome.failure.rule not in VALUE_RULES:
         return None
     mismatch = first_mismatch(outputs, expectation(case))
-    return mismatch and (case, outputs, mismatch)
+    return patterns.Wrong(case, outputs, mismatch) if mismatch else None
 
 
 def format_clue(outcomes: Sequence[Outcome], lead: Outcome) -> list[str]:

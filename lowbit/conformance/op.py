@@ -72,11 +72,11 @@ def register_cases(
             result must match one of them as a whole.
 
     Keyword Args:
-        count: The number of cases in the quick profile, for each format if the op has formats.
+        count: The number of cases in the quick profile, for each of 16 formats if the op has formats.
         formats: The formats that `draw.format` goes through. `lowbit.FORMATS` includes those registered later.
         axes: Names for each array argument's last axes, so that the shrinker cuts alike those that must agree.
             "|" separates the forms of an argument that has several. An axis named `k` is cut in whole blocks.
-        plain: Gives the arguments of an ordinary call, for the large profile, `lowbit bench` and failure reports.
+        plain: Gives the arguments of an ordinary call, for the large profile, `lowbit bench` and the mutant study.
         tiled: For the large profile. Each key names arguments to repeat along their first axis, and its value is the
             axis along which the outputs then repeat, as in `{"x positions": 0}`.
         observe: Turns a backend's result, already on the host, and the arguments into the arrays that `expect`

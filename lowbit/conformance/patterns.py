@@ -1,8 +1,10 @@
 """Reads a wrong result for a simple explanation: another order, another option, a factor, one region, a rounding."""
 
+import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from lowbit.arrays import FLOATS
 from lowbit.conformance.case import Case, draw_case
 from lowbit.conformance.memory import POISON
 from lowbit.conformance.ops import OPS
-from lowbit.conformance.runner import expectation
+from lowbit.conformance.runner import Outputs, expectation
 from lowbit.conformance.shrink import axes_of, is_valid
 from lowbit.conformance.simpler import changed_options, is_float, with_arguments
 from lowbit.conformance.verdict import Mismatch, judge
@@ -21,26 +23,42 @@ SAME = 0.02  # numbers this close count as equal, which allows for rounding to b
 ROUNDING = 2.0**-5  # of the result's RMS: a smaller error looks like lost precision, and not like a wrong formula
 
 
-def other_call(case: Case, outputs: tuple[np.ndarray, ...], mismatch: Mismatch) -> str | None:
-    """Looks for a slightly different call of which `outputs` is the right result."""
+class Wrong(NamedTuple):
+    """A case, what the kernel gave for it, and the first of those outputs that is wrong."""
 
-    def is_right_for(other: Case, results: tuple[np.ndarray, ...] = outputs) -> bool:
-        return is_valid(other) and judge(results, expectation(other)).failure is None
+    case: Case
+    outputs: Outputs
+    mismatch: Mismatch
 
-    for name, value, words in _other_options(case):
-        if is_right_for(with_arguments(case, **{name: value})):
-            return f"The result is the right one for {words}."
+
+def other_option(results: Sequence[Wrong]) -> str | None:
+    """Looks for a change of one option that makes every result right to which it applies."""
+    tries = defaultdict[str, list[tuple[Case, Outputs]]](list)
+    for case, outputs, _ in results:
+        for name, value, words in _other_options(case):
+            tries[words].append((with_arguments(case, **{name: value}), outputs))
+    fits = (words for words, calls in tries.items() if all(itertools.starmap(_is_right, calls)))
+    return next((f"The result is the right one for {words}." for words in fits), None)
+
+
+def _is_right(case: Case, outputs: Outputs) -> bool:
+    return is_valid(case) and judge(outputs, expectation(case)).failure is None
+
+
+def other_order(wrong: Wrong) -> str | None:
+    """Looks for an order of the result, or of the first argument, that makes the result right."""
+    case, outputs, mismatch = wrong
     if mismatch.wrong.sum() < FEWEST_FOR_A_PATTERN:
         return None
     name, first = next(iter(case.arguments.items()))
     for words, order in _orders(mismatch.actual.shape[-1] if mismatch.actual.ndim else 0):
-        if is_right_for(case, tuple(x[..., order] if x is mismatch.output else x for x in outputs)):
+        if _is_right(case, tuple(x[..., order] if x is mismatch.output else x for x in outputs)):
             return f"The values are right, but in the wrong order: they fit with {words} along the last axis."
     for axis, label in reversed(list(enumerate(axes_of(case, name, first)))) if is_float(first) else ():
         for words, order in _orders(first.shape[axis]):
             other = with_arguments(case, **{name: first.take(order, axis)})
             moved = tuple(x.take(order, axis) if x.shape[axis : axis + 1] == order.shape else x for x in outputs)
-            if is_right_for(other) or is_right_for(other, moved):
+            if _is_right(other, outputs) or _is_right(other, moved):
                 fit = f"{name} with {words} along axis `{label or axis}`"
                 return f"Elements are paired in the wrong order: the result is the right one for {fit}."
     return None

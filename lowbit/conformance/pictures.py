@@ -26,7 +26,7 @@ def _lines(name: str, value: Any) -> list[str]:
         return [line for index, item in enumerate(value[:MOST_SHOWN]) for line in _lines(f"{name}[{index}]", item)]
     if isinstance(value, QuantizedTensor) and 0 < value.nbytes <= MOST_DECODED:
         data = value.arrays["data"].tobytes()
-        usual = value.declaration.code if value.declaration.has_own_code else None
+        usual = value.declaration.code if value.declaration.has_own_code else ()
         sides = {key: array for key, array in value.arrays.items() if key not in ("data", "nested_code")}
         return [
             *_decoded(name, evaluate(ref.dequantize, value).ravel()),
@@ -59,7 +59,7 @@ def worst_row(mismatch: Mismatch) -> str:
     """What was expected and what came, around the worst element and in columns."""
     *row, column = mismatch.worst or (0,)
     start = column - column % MOST_SHOWN
-    window = (*row, slice(start, start + MOST_SHOWN))
+    window: Any = (*row, slice(start, start + MOST_SHOWN))
     expected = mismatch.value.astype(mismatch.output.dtype)
     pairs = [list(map(_number, np.atleast_1d(array)[window])) for array in (expected, mismatch.output)]
     widths = [max(map(len, both)) for both in zip(*pairs)]

@@ -57,12 +57,16 @@ class Report:
 
     @property
     def leads(self) -> list[Outcome]:
-        """One of each group of failures that share a fault: the one that was explained, or else the first."""
+        """One of each group of failures that share a fault: the one that was explained, or else the first.
+
+        The largest group comes first.
+        """
         leads: dict[object, Outcome] = {}
         for outcome in self.failures:
             if outcome.replay or outcome.fault not in leads:
                 leads[outcome.fault] = outcome
-        return list(leads.values())
+        sizes = Counter(outcome.fault for outcome in self.failures)
+        return sorted(leads.values(), key=lambda lead: -sizes[lead.fault])
 
     def explanations(self) -> list[str]:
         return [self.describe(outcome, in_full=True) for outcome in self.leads]

@@ -80,10 +80,13 @@ def _plainer_values(case: Case) -> Iterator[Case]:
     for name, value in case.arguments.items():
         if is_float(value):
             with np.errstate(all="ignore"):
-                plainer = [finite(value), np.asarray(np.round(value.astype(np.float64)), value.dtype)]
+                whole = np.asarray(np.round(value.astype(np.float64)), value.dtype)
+                plainer = [finite(value), np.where(np.isfinite(value), value.dtype.type(1), value), whole]
             yield from (with_arguments(case, **{name: array}) for array in plainer)
         elif isinstance(value, np.ndarray):
-            yield from (with_arguments(case, **{name: np.asarray(value // step)}) for step in (16, 2))
+            for smaller in (np.asarray(value // 16), np.asarray(value // 2)):
+                if len(np.unique(smaller)) == len(np.unique(value)):  # an op may need its indices to be distinct
+                    yield with_arguments(case, **{name: smaller})
 
 
 def _more_zeros(case: Case) -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""Runs cases in workers, and turns a failure into a small saved case."""
+"""Runs cases in workers, and has each fault explained and saved."""
 
 import functools
 import itertools

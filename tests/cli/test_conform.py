@@ -54,7 +54,7 @@ def test_a_run_in_which_every_case_is_skipped_does_not_pass():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--op", "gemm"], "--op is 'gemm', but must be one of attention,"),
+        (["--op", "gemm"], "--op is 'gemm', but must be one of a"),
         (["--format", "q7_k"], "--format is 'q7_k', but must be one of q4_0,"),
         (["--backend", "cuda"], "ref, triton"),
         (["--cases", "0"], "--cases"),

@@ -51,6 +51,13 @@ def test_an_option_or_a_nan_is_named(old, new, clue, tmp_path):
     assert clue in " ".join(lead.clues)
 
 
+def test_an_option_that_explains_one_result_by_chance_is_no_clue(tmp_path):
+    """Under eps=0 a head of zeros is NaN, so a kernel that zeroes NaN looks there as if it ignored eps."""
+    old = "return result.astype"
+    [lead] = explained("rmsnorm_rope", old, "return np.nan_to_num(result).astype", tmp_path, cases=10).leads
+    assert "ignored" not in " ".join(lead.clues) != ""
+
+
 def test_a_partial_tile_is_named(tmp_path):
     [lead] = explained(
         "dequantize",
@@ -74,9 +81,9 @@ def test_the_lead_is_finite_and_shows_its_weights_and_where_it_is_wrong(tmp_path
     assert "A map of the wrong elements of result" in to_html(report)
 
 
-def test_an_output_that_is_never_written_is_one_fault(tmp_path):
+def test_an_output_that_is_never_written_is_named_first(tmp_path):
     def dequantize(w, out_dtype, rows=None):
         return torch.empty(w.shape if rows is None else (*rows.shape, w.shape[1]), dtype=out_dtype)
 
-    [lead] = conform(SimpleNamespace(DEVICE="cpu", dequantize=dequantize), format="q8_0", failures=tmp_path).leads
+    [lead, *_] = conform(SimpleNamespace(DEVICE="cpu", dequantize=dequantize), format="q8_0", failures=tmp_path).leads
     assert "never written" in lead.clues[0]

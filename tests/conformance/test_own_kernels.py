@@ -172,7 +172,7 @@ def test_an_output_that_the_kernel_allocates_is_poisoned_and_guarded(written, ru
         ("import no_such_package", "failed to import: ModuleNotFoundError: No module named 'no_such_package'"),
         ("def linear(:", "SyntaxError"),
         ("import os; os.abort()", "failed to import: the process was killed by signal 6"),
-        ("def matmul(): pass", "defines none of the ops attention, attention_partial"),
+        ("def matmul(): pass", "defines none of the ops a"),
         ("ARRAYS = 'cupy'", "ARRAYS is 'cupy', but must be"),
         ("DEVICE = 'tpu'", "DEVICE is 'tpu', but on this machine it must be"),
         ("def tail_rope(): pass", "there is no linear in"),

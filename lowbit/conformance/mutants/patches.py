@@ -34,7 +34,7 @@ def triton_backend(op: str, module_name: str, change: Change) -> Backend:
     if hasattr(target, "fn"):  # jitted
         function = FunctionType(code, vars(module), None, target.fn.__defaults__)
         function.__annotations__ = target.fn.__annotations__
-        patch = target, "fn", function
+        patch: tuple[Any, str, Any] = target, "fn", function
     else:
         patch = (
             target.definition.implementations["triton"] if hasattr(target, "definition") else target,

@@ -1,5 +1,6 @@
 """Puts the edited kernels through the suite, and reports which it fails."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -46,7 +47,10 @@ class Finding:
 
 def try_edits(edits: Sequence[Edit], cases_of: Callable[[Sequence[str]], Sequence[Recipe]], seed: int) -> list[Finding]:
     """The edits of one op. `cases_of` gives its cases in the named formats, or with no names in all."""
-    findings = _try([edit for edit in edits if not edit.declaration], cases_of(()), seed)
+    groups = defaultdict[tuple[str, ...], list[Edit]](list)
+    for edit in (edit for edit in edits if not edit.declaration):
+        groups[tuple(edit.formats)].append(edit)
+    findings = [finding for formats, group in groups.items() for finding in _try(group, cases_of(formats), seed)]
     for edit in (edit for edit in edits if edit.declaration):
         with misdeclared(edit.declaration, edit.apply) as format:
             findings += _try([replace(edit, formats=[format])], cases_of([format]), seed)
@@ -58,13 +62,9 @@ def _try(edits: Sequence[Edit], recipes: Sequence[Recipe], seed: int) -> list[Fi
     trials = [(edit, edit.load(), Finding(edit.op, edit.name, edit.language, edit.wrong)) for edit in edits]
     with np.errstate(all="ignore"):
         for recipe in sorted(recipes, key=_size):
-            running = [
-                (backend, finding)
-                for edit, backend, finding in trials
-                if edit.op == recipe.op and finding.rule is None and recipe.format in (edit.formats or [recipe.format])
-            ]
+            running = [(backend, finding) for _, backend, finding in trials if finding.rule is None]
             if not running:
-                continue
+                break
             case = recipe()
             alternatives = expectation(case)
             for backend, finding in running:

@@ -9,3 +9,5 @@ __all__ = ["OPS", "register_cases"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
+for _name in sorted(OPS):  # the order of reports, which would otherwise depend on which module imports which
+    OPS[_name] = OPS.pop(_name)

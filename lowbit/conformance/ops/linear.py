@@ -25,7 +25,7 @@ REGIMES: tuple[tuple[tuple[np.dtype, ...], list[Any], list[tuple[int, int]]], ..
     (FLOAT_DTYPES, [(1,), (), (1, 1)], [(1, 32), (4, 4352), (33, 96), (7, 23), (5, 1040), (64, 256)]),
     (SIXTEEN_BITS, [(2,), (3,), (2, 2)], [(33, 96), (15, 2304), (64, 512), (17, 1040), (7, 23)]),
     (SIXTEEN_BITS, [(5,), (2, 4), (9,), (15,), (16,)], [(63, 256), (65, 1056), (4, 2304), (7, 23), (128, 256)]),
-    (SIXTEEN_BITS, [(17,), (4, 8), (33,), (63,), (64,)], [(128, 512), (129, 96), (4, 2304), (5, 1040)]),
+    (SIXTEEN_BITS, [(17,), (4, 8), (33,), (63,), (64,)], [(128, 512), (129, 96), (4, 4352), (5, 1040)]),
     (FLOAT32, [(2,), (3,), (5,), (9,)], [(4, 4352), (9, 96), (7, 23), (16, 256)]),
     (FLOAT_DTYPES, [(65,), (129,), (2, 70), (128,)], [(33, 96), (4, 2304), (7, 23), (64, 256)]),
 )
@@ -67,7 +67,8 @@ def cases(draw: Draw) -> Arguments:
     if bias_type == "another":
         dtype = draw.one_of(*SIXTEEN_BITS) if dtype == np.float32 else draw.one_of(*FLOAT32 * 2, *SIXTEEN_BITS)
     # A bias shows its own rounding, and that of the sum before it, only when the two are of one size.
-    texture, scale = draw.one_of("normal", "normal", None), typical_product(x, w)
+    scale: Any = typical_product(x, w)
+    texture = draw.one_of("normal", "normal", None)
     if kind in ("exact", "range"):
         texture, scale = ("integers", 2**-4) if kind == "exact" else ("normal", draw.magnitudes([n], dtype, 90))
     bias = draw.floats([n], dtype, texture=texture, scale=scale, non_finite=kind == "non-finite" and n > 8)

@@ -1,5 +1,7 @@
 """`tail_rope` and `rmsnorm_rope`. Channels that are only copied, and rotations by zero, are exact."""
 
+from typing import Any
+
 import numpy as np
 
 from lowbit import ops
@@ -77,10 +79,11 @@ def _rope_arguments(draw: Draw, most: int = 126) -> Arguments:
     positions = draw.integers(position_shape, position_dtype, 0, draw.one_of(4096, 5_000_000), edges=edges)
     frequencies = rope_frequencies(2 * pairs, draw.one_of(1e4, 1e6))
     if draw.in_turn(False, False, True):
-        sizes = draw.one_of(1.0, draw.magnitudes([pairs], np.float32, 110))
+        sizes: Any = draw.one_of(1.0, draw.magnitudes([pairs], np.float32, 110))
         frequencies = draw.floats((pairs,), np.float32, scale=sizes, non_finite=True)
     by_head = draw.magnitudes((batch, seq, heads, 1), dtype, most)
-    scale, spoilt = draw.in_turn(1.0, 3e4, by_head, by_head), draw.in_turn(True, True, False)
+    scale: Any = draw.in_turn(1.0, 3e4, by_head, by_head)
+    spoilt = draw.in_turn(True, True, False)
     x = draw.floats((batch, seq, heads, dim), dtype, scale=scale, non_finite=spoilt)
     if out_dtype == np.float16 and dtype != np.float16:
         x = draw.sprinkle(x, [1e5, -1e5], 2)  # finite, but not in the output
