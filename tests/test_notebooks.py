@@ -22,7 +22,7 @@ SMALL = {
     "4_fragile_routing": {"TOKENS": 500, "ROUTERS": [(32, 8)]},
     "5_attention_numerics": {"KEYS": 256},
     "6_bring_a_kernel": {"CASES": 4},
-    "7_design_a_format": {"FITTED_LAYERS": [0], "HELD_OUT_LAYERS": [1], "BLOCK_SIZES": [64], "TOKENS": 16},
+    "7_design_a_format": {"FITTED_LAYER": 0, "HELD_OUT_LAYERS": [1], "TOKENS": 16, "CASES": 1, "RIVALS": ["q4_0"]},
 }
 
 every_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
@@ -44,7 +44,7 @@ def tiny_gpt2(tmp_path_factory):
 
 
 @every_notebook
-def test_a_notebook_runs_and_plots_finite_numbers(path, tiny_gpt2, monkeypatch, capsys):
+def test_a_notebook_runs_and_plots_finite_numbers(path, tiny_gpt2, monkeypatch, capsys, register):
     monkeypatch.syspath_prepend(FOLDER)
     plt.switch_backend("agg")
     plt.close("all")
