@@ -18,6 +18,8 @@ def bench(*arguments):
         (["--rows", "1,0"], "--rows is '0', but must be a number from 1 to 65536"),
         (["--shape", "4096"], "--shape is '4096', but must be like 4096x4096"),
         (["--shape", "64x96", "--format", "q5_k"], "k must be a multiple of 256 for q5_k"),
+        (["--model", "absent.gguf"], "must be a GGUF file or one of llama-3-8b"),
+        (["--llama-cpp", "."], "does not hold llama-bench"),
         (["--plot", "speed.gif"], "must end in .png"),
         (["--targets", "--rows", "1"], "--targets has its own cases"),
         (["--plot", "speed.png", "--suite", "rope"], "--plot draws the linear suite"),

@@ -143,6 +143,13 @@ def test_a_seed_gives_transformers_samples(options, unfused, batch, monkeypatch)
     assert samples[0] == samples[1]
 
 
+@pytest.mark.parametrize("vocabulary", [97, 1024])
+def test_greedy_search_takes_the_first_of_equal_logits(vocabulary, device):
+    logits = torch.randint(200, (50, vocabulary), generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
+    tokens, _ = sampling.choose_tokens(None, logits, transformers.LogitsProcessorList(), False, False)
+    assert torch.equal(tokens, logits.float().argmax(-1))
+
+
 @pytest.mark.parametrize("change", ["hook", "forward", "training", "beams", "hidden states", "adapter"])
 def test_what_a_replay_would_skip_takes_the_ordinary_path(change, unfused, batch):
     options, layer = batch | {"max_new_tokens": 2}, unfused.model.layers[1]
