@@ -133,6 +133,7 @@ def cases(draw: Draw) -> Arguments:
         _spoil_unseen(draw, q, k, v, keys_seen(*ends, shape.kv_len))
     elif spoilt == "a few elements":
         q, k, v = (draw.sprinkle(x, [np.nan, np.nan, np.inf, -np.inf], _few(draw, x)) for x in (q, k, v))
+        q[ends[0] > ends[1], ::2] = np.nan  # an empty range must hide it
     if values in ("far", "uniform") and shape.batch * shape.kv_heads > 1 and q.size and v.size:
         # A probability of zero must not hide a NaN in a value, nor a query of zeros one in a key.
         (v if values == "far" else k)[-1, min(ends[0][-1, -1], shape.kv_len - 1), -1, 0] = np.nan

@@ -40,7 +40,7 @@ KINDS = ("exact", "finite", "non-finite", "range")
 # (tokens, top_k) and (n_experts, n, k)
 EXPERT_REGIMES = (
     ([(1, 4), (2, 2), (1, 1), (3, 3), (1, 10)], [(4, 5, 96), (3, 4, 2304), (8, 7, 23), (300, 2, 32)]),
-    ([(9, 4), (70, 2), (33, 1)], [(4, 5, 96), (2, 65, 512), (3, 7, 23), (3, 64, 256)]),
+    ([(9, 4), (170, 2), (33, 1)], [(4, 5, 96), (2, 65, 512), (3, 7, 23), (3, 64, 256)]),
 )
 
 # A sum of k products in float32. Tensor cores truncate, which errs by two roundings, once for every 16 products.
