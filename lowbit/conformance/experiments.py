@@ -175,7 +175,8 @@ def size_clues(shrunk: Case, failing: Sequence[Case], status: Status) -> list[st
         tile = max(SMALLEST_TILE, 2 * max(length & -length for length in lengths))  # the least that divides none
         longest = max(lengths)
         case, whole = failing[lengths.index(longest)], 2 ** longest.bit_length() // 2
-        if least < whole and tile <= whole and status(cut(case, axis, slice(whole))) == "passed":
+        cuts = (status(cut(case, axis, slice(length))) for length in (whole, whole - unit))
+        if least < whole and tile <= whole and list(cuts) == ["passed", "failed"]:
             clues.append(
                 f"It fails only when axis `{axis}` ends in a partial tile: {longest} fails, and {whole} passes."
             )

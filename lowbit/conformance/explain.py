@@ -18,7 +18,6 @@ from lowbit.conformance.simpler import changed_options
 from lowbit.conformance.verdict import NON_FINITE, VALUE_RULES, first_mismatch
 
 SECONDS = 30.0  # for experiments and shrinking together, of which shrinking takes at most half
-MOST_COMPARED = 2  # further cases whose results are searched for a pattern
 ENOUGH_ELEMENTS = 256  # to show a pattern
 
 Run = Callable[[Case], tuple[Outcome, Outputs]]
@@ -63,7 +62,8 @@ def explain(failing: Sequence[Case], lead: Outcome, run: Run) -> tuple[Case, Out
         # Where particular values cause the failure, cutting an axis may only drop them.
         sizes = [] if needs_values else size_clues(small, [plain, *failing[1:]], status)
         if lead.failure and lead.failure.rule in VALUE_RULES:
-            others = [*failing[:MOST_COMPARED], max(failing, key=lambda case: len(changed_options(case)))]
+            with_option = {name: i for i, case in reversed(list(enumerate(failing))) for name in changed_options(case)}
+            others = [failing[i] for i in sorted({0, *with_option.values()})]  # the plainest, and one for each option
             lead = _with_patterns(lead, plain, small, others, run)
     return small, replace(lead, clues=(*clues, *lead.clues, *sizes))
 

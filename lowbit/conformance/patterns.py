@@ -70,10 +70,9 @@ def _other_options(case: Case) -> Iterator[tuple[str, Any, str]]:
         yield name, default, f"{name}={default}, so {name} seems to be ignored"
     drawn = [draw_case(op, case.format, 0, index).arguments for index in range(4)]
     for name, value in case.arguments.items():
-        if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-            yield from (
-                (name, value.astype(np.int64) + step, f"`{name} {'+' if step > 0 else '-'} 1`") for step in (-1, 1)
-            )
+        if type(value) is int or (isinstance(value, np.ndarray) and value.dtype.kind in "iu"):
+            for words, step in ((f"`{name} - 1`", -1), (f"`{name} + 1`", 1)):
+                yield name, value + step if type(value) is int else np.array(np.asarray(value, np.int64) + step), words
         elif isinstance(value, bool):
             yield name, not value, f"{name}={not value}"
         elif isinstance(value, str) and name != "format":

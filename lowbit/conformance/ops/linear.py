@@ -55,7 +55,7 @@ LARGEST_SPECIFIED_SUM = 2.0**120
 def cases(draw: Draw) -> Arguments:
     regime = draw.in_turn(*REGIMES)
     empty = [each for each in EMPTY if draw.seldom(40)]
-    kind, bias_type = draw.in_turn(*KINDS), draw.in_turn(None, None, "that of x", "another")
+    kind, bias_type = draw.in_turn(*KINDS), draw.in_turn(None, None, "that of x", "another", "another")
     dtypes, batches, matrices = empty[0] if empty else regime
     if FORMATS[draw.format].flat and not empty:
         matrices = [*matrices, (7, 23)]  # more often, since only these formats can end a row in mid-block
@@ -65,12 +65,15 @@ def cases(draw: Draw) -> Arguments:
     if bias_type is None and k:
         return {"x": x, "w": w}
     if bias_type == "another":
-        dtype = draw.one_of(*SIXTEEN_BITS) if dtype == np.float32 else draw.one_of(*FLOAT32 * 2, *SIXTEEN_BITS)
+        # Mostly float32, which has bits that x's type lacks.
+        dtype = draw.one_of(*(other for other in (*FLOAT32 * 3, *SIXTEEN_BITS) if other != dtype))
     # A bias shows its own rounding, and that of the sum before it, only when the two are of one size.
     scale: Any = typical_product(x, w)
     texture = draw.one_of("normal", "normal", None)
-    if kind in ("exact", "range"):
-        texture, scale = ("integers", 2**-4) if kind == "exact" else ("normal", draw.magnitudes([n], dtype, 90))
+    if kind == "exact" and dtype == x.dtype:
+        texture, scale = "integers", 2**-4
+    elif kind == "range":
+        texture, scale = "normal", draw.magnitudes([n], dtype, 90)
     bias = draw.floats([n], dtype, texture=texture, scale=scale, non_finite=kind == "non-finite" and n > 8)
     return {"x": x, "w": w, "bias": bias}
 
