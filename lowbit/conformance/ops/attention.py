@@ -96,10 +96,10 @@ EXPONENTS = {
 def cases(draw: Draw) -> Arguments:
     shape, dtypes = draw.in_turn(*REGIMES, (draw.one_of(*EMPTY_SHAPES), [(FLOAT32, FLOAT32), (BFLOAT16, BFLOAT16)]))
     shape = draw.sizes(shape, *ROUND_SHAPES)
-    ranges = draw.in_turn("causal", "window", "window", "padding", "scattered", "numbers", "numbers", "causal")
+    ranges = draw.in_turn(*["causal", "window", "numbers"] * 2, "padding", "scattered", "reversed")
     values = draw.in_turn(*["smooth"] * 4, "tiny", "huge", "far", "far", "hostile", "range ends", "uniform")
     spoilt = draw.in_turn("nothing", "unseen keys", "unseen keys", "a few elements", "a few elements")
-    soft_cap = draw.in_turn(None, None, 0.0, 2.0, 2.0, 50.0, 50.0, draw.one_of(1e-30, 1e30))
+    soft_cap = draw.in_turn(None, None, 0.0, 2.0, 2.0, 50.0, 50.0, 1e30, draw.one_of(1e-30, 1e30))
     scale = draw.in_turn(None, None, None, 0.11, -0.07, 0.0)
     q_dtype, kv_dtype = draw.one_of(*dtypes)
 
@@ -166,6 +166,9 @@ def _ranges(draw: Draw, kind: str, shape: Shape) -> tuple[Any, Any]:
         case "window":
             window = draw.one_of(1, 3, 17, 64, 65, kv_len // 2)
             return np.arange(kv_len - q_len, kv_len, dtype=draw.one_of(np.int32, np.int64)) - window + 1, None
+        case "reversed":  # a tile's first and last queries do not bound its keys
+            last = np.linspace(kv_len - 1, 0, q_len).astype(np.int32)
+            return last - draw.one_of(2, 40), last
         case "padding":
             first = draw.integers((batch, 1), draw.one_of(np.uint8, np.int16), 0, min(kv_len // 3, 255))
             return first, draw.integers((batch, 1), np.uint32, kv_len // 3, kv_len, edges=(0, 2**32 - 1))

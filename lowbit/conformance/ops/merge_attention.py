@@ -27,6 +27,7 @@ SHAPES = (
     (8, (3, 1, 2, 512)),
     (9, (1, 33, 1, 7)),
     (17, (2, 2, 2, 72)),
+    (70, (1, 5, 2, 8)),
     (2, (1, 3, 2, 0)),
     (2, (2, 0, 2, 8)),
 )
@@ -51,6 +52,9 @@ def cases(draw: Draw) -> Arguments:
         empty = draw.random.random(shape[:3]) < draw.one_of(0.2, 0.5, 0.9)
         out[empty], max_logit[empty], exp_sum[empty] = 0, -np.inf, 0
         partials.append((out, max_logit, exp_sum))
+    if spoilt is not None:  # a weight that underflows must not hide a NaN
+        (out, max_logit, exp_sum), best = partials[spoilt], np.max([partial[1] for partial in partials], axis=0)
+        out[(max_logit < best - 200) & (exp_sum > 0), :1] = np.nan
     return {"partials": partials}
 
 
@@ -88,4 +92,4 @@ def plain(given: Plain) -> Arguments:
 
 
 AXES = {"partials": "batch q_len heads v_dim|batch q_len heads"}
-register_cases(ops.merge_attention, cases, expect, count=16, axes=AXES, plain=plain, tiled={"partials": 0})
+register_cases(ops.merge_attention, cases, expect, count=2 * len(SHAPES), axes=AXES, plain=plain, tiled={"partials": 0})
