@@ -1,12 +1,16 @@
 """A kernel that refuses most cases still gets its share, or does not pass."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from lowbit.conformance import Unsupported, conform, redraws
+from lowbit.conformance.backends import load_backend
 from lowbit.conformance.mutants.kernels import attention, dequantize, softmax_topk
-from lowbit.conformance.profiles import share
+from lowbit.conformance.ops import OPS
+from lowbit.conformance.profiles import MOST_RELAXED, drawn_cases, share
+from lowbit.conformance.runner import check
 
 
 def plain_nf4(fault):
@@ -63,3 +67,13 @@ def test_an_op_that_refuses_everything_is_not_hidden_by_one_that_passes(monkeypa
     kernels = SimpleNamespace(ARRAYS="numpy", dequantize=refuses, softmax_topk=softmax_topk.softmax_topk)
     report = conform(kernels, cases=2)
     assert (report.passed, report.shortfalls) == (False, ["kernels accepts no case of dequantize, in any format."])
+
+
+@pytest.mark.parametrize(
+    ("op", "format"),
+    [*((op, "nf4" if cases.formats else "") for op, cases in OPS.items()), ("quantize", "iq4_nl")],
+)
+def test_a_case_with_every_option_back_at_its_default_can_be_judged(op, format):
+    for drawn in drawn_cases("quick", op, format, 0, 4 if op == "quantize" else 2):
+        [outcome] = check(replace(drawn, relaxed=MOST_RELAXED)(), [load_backend("ref")])
+        assert outcome.status == "passed"

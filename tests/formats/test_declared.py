@@ -107,6 +107,10 @@ def test_the_products_conform(backend, declare, name):
     assert_conforms(backend.module, ["linear", "expert_linear"], format=declare(name).name, cases=4, failures=None)
 
 
+def test_a_block_that_spans_more_than_float32_is_no_false_alarm(declare):
+    assert_conforms(ref, "quantize", format=declare("rounded_twice").name, cases=3, failures=None)
+
+
 # The RMS error of rounding normal weights to the nearest level under a scale that just covers them, or under the best
 # scale for 2 bits and lattices, with a tenth to spare.
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import whole_blocks
 from lowbit.conformance.plain import Plain
-from lowbit.conformance.roundings import FLOAT32_ROUNDING, SMALLEST_NORMAL
+from lowbit.conformance.roundings import FLOAT32_ROUNDING, OVERFLOW, SMALLEST_NORMAL
 from lowbit.formats import FORMATS, BlockFormat, Float
 from lowbit.formats.declaration import ABSMAX_BLOCK_SIZES, DEFAULT_ABSMAX_BLOCK_SIZE
 from lowbit.formats.groups import Groups
@@ -93,7 +93,8 @@ def observe(w: QuantizedTensor, arguments: Arguments) -> tuple[np.ndarray, ...]:
     decoded = evaluate(ref.dequantize, w)
     if not w.declaration.takes_importance:
         return form, decoded
-    x, importance = widen(arguments["x"]), widen(arguments.get("importance", np.ones(w.shape[-1])))
+    x, importance = widen(arguments["x"]), arguments.get("importance")
+    importance = np.ones(w.shape[-1]) if importance is None else widen(importance)
     finite, inside = _groups(np.isfinite(decoded), w.declaration), _groups(np.ones(w.shape), w.declaration)
     with np.errstate(all="ignore"):
         weights = _groups(np.broadcast_to(importance, x.shape), w.declaration) + SMALLEST_NORMAL * inside
@@ -131,12 +132,12 @@ def expect(x: np.ndarray, format: str, **options: Any) -> list[tuple[Expected, .
 def _expect_table(
     x: np.ndarray,
     format: str,
-    block_size: int = DEFAULT_ABSMAX_BLOCK_SIZE,
+    block_size: int | None = None,
     nested: bool = False,
     code: np.ndarray | None = None,
 ) -> tuple[Expected, ...]:
     w = evaluate(_quantize_with_table, x, code, format=format, block_size=block_size, nested=nested)
-    magnitudes = np.abs(widen(x))
+    magnitudes, block_size = np.abs(widen(x)), block_size or DEFAULT_ABSMAX_BLOCK_SIZE
     absmax = _blocks(magnitudes, block_size).max(axis=1)
     per_weight = _per_weight(absmax, block_size, x)
     # Whether a subnormal is flushed shows only beside a scale that is hardly larger.
@@ -175,6 +176,8 @@ def _expect_search(peaks: np.ndarray, sizes: np.ndarray, format: BlockFormat) ->
     bound = np.where(np.isfinite(peaks), peaks * (step + sub_scale_rounding) + floor, 0)
     # A huge block is either close or wholly non-finite, according to whether its scale overflows.
     reach = min(part.largest for part in (scale, format.minimum) if part) * min(1, top / 4)
+    if format.minimum:  # scale · value then spans the block, which is up to twice its peak
+        reach = min(reach, OVERFLOW / 2)
     may_overflow = np.isfinite(peaks) & (peaks > reach)
     return (
         Expected(np.isfinite(peaks) * sizes, np.int32, unspecified=may_overflow, name="finite weights of block"),
