@@ -28,7 +28,7 @@ def test_the_default_cases_have_the_same_bytes_on_every_machine():
     """Change this only along with the code that draws cases. A new op or format leaves it alone."""
     ops = ("attention", "dequantize", "linear", "merge_attention", "quantize", "rmsnorm_rope", "softmax_topk")
     pinned = digests(ops=ops, formats=["", "q4_0", "q5_k", "nf4"], count=8).values()
-    assert hashlib.sha256("".join(pinned).encode()).hexdigest()[:16] == "49aec3242a852c9d"
+    assert hashlib.sha256("".join(pinned).encode()).hexdigest()[:16] == "3dfd5084033275f0"
 
 
 def test_a_filter_only_adds_cases_of_its_formats_and_full_extends_quick(quick):

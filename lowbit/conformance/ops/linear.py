@@ -39,9 +39,10 @@ KINDS = ("exact", "finite", "non-finite", "range")
 
 # (tokens, top_k) and (n_experts, n, k)
 EXPERT_REGIMES = (
-    ([(1, 4), (2, 2), (1, 1), (3, 3), (1, 10)], [(4, 5, 96), (3, 4, 2304), (8, 7, 23), (300, 2, 32)]),
+    ([(1, 4), (2, 2), (1, 1), (3, 3), (1, 10)], [(4, 5, 96), (3, 4, 2304), (8, 7, 23)]),
     ([(9, 4), (170, 2), (33, 1)], [(4, 5, 96), (2, 65, 512), (3, 7, 23), (3, 64, 256)]),
 )
+MANY_EXPERTS = [(1, 10), (9, 4)], [(600, 2, 32)]  # more than a byte can number
 
 # A sum of k products in float32. Tensor cores truncate, which errs by two roundings, once for every 16 products.
 FIXED_ROUNDINGS, PRODUCTS_PER_ROUNDING = 16, 8
@@ -58,7 +59,8 @@ def cases(draw: Draw) -> Arguments:
     kind, bias_type = draw.in_turn(*KINDS), draw.in_turn(None, None, "that of x", "another", "another")
     dtypes, batches, matrices = empty[0] if empty else regime
     if FORMATS[draw.format].flat and not empty:
-        matrices = [*matrices, (7, 23)]  # more often, since only these formats can end a row in mid-block
+        # Only these formats can end a row in mid-block, and a read past that end shows only through a NaN.
+        matrices = [*matrices, *[(7, 23)] * (4 if kind == "non-finite" else 1)]
     (n, k), dtype = draw.one_of(*matrices), draw.one_of(*dtypes)
     batch, (n, k) = draw.sizes(draw.one_of(*batches), (1,), (16,), (64,), (128,)), draw.sizes((n, k), *ROUND_MATRICES)
     x, w = draw_operands(draw, batch, (n, whole_blocks(draw.format, k)), dtype, kind)
@@ -79,7 +81,7 @@ def cases(draw: Draw) -> Arguments:
 
 
 def expert_cases(draw: Draw) -> Arguments:
-    routings, stacks = draw.in_turn(*EXPERT_REGIMES)
+    routings, stacks = draw.in_turn(*EXPERT_REGIMES * 2, MANY_EXPERTS)
     kind, empty_axis = draw.in_turn(*KINDS), draw.one_of(0, 0, 1, 3, 4) if draw.seldom(16) else None
     sizes = [*draw.one_of(*routings), *draw.sizes(draw.one_of(*stacks), (4, 128, 256))]
     tokens, top_k, n_experts, n, k = (0 if axis == empty_axis else size for axis, size in enumerate(sizes))
@@ -103,9 +105,11 @@ def draw_operands(
         x = draw.floats((*batch, k), dtype, texture=draw.one_of("normal", "positive"), scale=sizes)
         return x, draw_weights(draw, shape, "range")
     # A spoilt row hides all else in it, so a lone row of x is mostly left clean.
-    spoil_x = kind == "non-finite" and draw.chance(0.7 if rows > 3 else 0.25)
+    spoil_x = kind == "non-finite" and draw.chance(0.25 if rows <= 3 else 1 if k % 32 else 0.7)
     spoil_w = kind == "non-finite" and (not spoil_x or draw.chance(0.3))
     x = draw.floats((*batch, k), dtype, scale=draw.one_of(1, 1, 2**-10, 2**12), non_finite=spoil_x)
+    if spoil_x and rows > 2:  # a kernel that reads past the end of the row before would meet this
+        x.reshape(rows, k)[-1, :1] = np.nan
     # Zeros must not hide a NaN or an Inf in the other operand, as they do in a kernel that skips them.
     if spoil_w and (rows > 1 or draw.chance(0.3)):
         x.reshape(rows, k)[rows // 2 :][:1] = 0
