@@ -121,5 +121,5 @@ def test_a_short_last_block_reads_nothing_beyond_the_tensor(backend, shape):
 def test_kernels_point_to_the_reference_for_other_formats(backend):
     if backend.name == "ref":
         pytest.skip("it has every format")
-    with pytest.raises(ValueError, match=r"'q5_k'.* nf4, fp4, int8, q4_0, q8_0. Use lowbit.ref.quantize"):
+    with pytest.raises(ValueError, match=r"'q5_k'.* q4_0, q8_0, nf4, fp4, int8. Use lowbit.ref.quantize"):
         backend.quantize(normal(), "q5_k")

@@ -26,7 +26,7 @@ def test_to_refuses_a_dtype():
         (BYTES, "q4_0", (3, 32), ValueError, r"data is uint8\[72\], but must have 54 elements"),
         (BYTES, "q4_0", (-2, -64), ValueError, "negative"),
         (BYTES, "q4_0", 128, TypeError, "sequence of integers"),
-        (BYTES, "nf4", (2, 64), ValueError, "must be one of q4_0"),
+        (BYTES, "nf4", (2, 64), ValueError, "'nf4', but must be a GGML one"),
         (BYTES.view(np.int8), "q4_0", (2, 64), TypeError, "must be uint8"),
         (BYTES.tobytes(), "q4_0", (2, 64), TypeError, "data is a bytes"),
     ],
@@ -42,7 +42,8 @@ def test_ggml_parts_that_do_not_fit_are_named(data, format, shape, error, messag
         ({"block_size": 128}, r"absmax is float32\[3\], but must have 2 elements"),
         ({"block_size": 50}, "block_size is 50"),
         ({"code": SCALES}, "code is float32.*16 elements"),
-        ({"offset": SCALES[:1]}, "absmax is float32.*must be uint8"),
+        ({"offset": SCALES[:1]}, "nested_block_size is None"),
+        ({"offset": SCALES[:1], "nested_block_size": 256}, "absmax is float32.*must be uint8"),
     ],
 )
 def test_table_parts_that_do_not_fit_are_named(changes, message):
