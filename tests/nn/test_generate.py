@@ -78,6 +78,16 @@ def test_other_architectures_are_right(kind, device, batch, monkeypatch):
     assert_as_ordinary(model, [kind == "mixtral" and device == "cuda"], **batch, max_new_tokens=6)
 
 
+@pytest.mark.parametrize("kind", ["mistral", "mixtral"])
+def test_the_families_that_no_file_loads_as_are_fused_too(kind, device, batch):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **heads, initializer_range=0.2))
+    nn.quantize_model(model.to(device).eval(), "q8_0", backend="triton" if device == "cuda" else "metal")
+    assert_as_ordinary(model, [True], **batch, max_new_tokens=4)
+
+
 @pytest.mark.parametrize("path", ["load", "unfused"])
 def test_a_full_cache_grows(path, request, batch, monkeypatch):
     model = request.getfixturevalue(path)
