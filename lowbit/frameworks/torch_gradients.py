@@ -67,12 +67,12 @@ def _fill_expert_linear_backward(
     used, counts = by_expert.unique_consecutive(return_counts=True)
     for expert, slots in zip(used.tolist(), order.split(counts.tolist())):
         if 0 <= expert < n_experts:
-            total[slots] = _times_weights(backend, rows[slots], *_matrix_of(w, expert))
+            total[slots] = _times_weights(backend, rows[slots], *matrix_of(w, expert))
     total = total.view(*experts.shape, k)
     result.copy_(total.sum(1) if sum_slots else total)
 
 
-def _matrix_of(w: QuantizedTensor, expert: int) -> tuple[QuantizedTensor, int]:
+def matrix_of(w: QuantizedTensor, expert: int) -> tuple[QuantizedTensor, int]:
     """A matrix that holds one expert of a stack, and the expert's first row in it."""
     n_experts, n, k = w.shape
     if w.declaration.flat:  # an expert may start in mid-block

@@ -6,7 +6,6 @@ at a time for torch's matmul, and attention runs on padded blocks. It reads the 
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ from torch.nn.functional import pad
 from lowbit import ops, ref
 from lowbit.arrays import to_numpy
 from lowbit.frameworks.torch_backend import TorchBackend
-from lowbit.frameworks.torch_gradients import gradient_of
+from lowbit.frameworks.torch_gradients import gradient_of, matrix_of
 from lowbit.ops import Array, Op, Spec
 from lowbit.tensor import QuantizedTensor
 
@@ -68,11 +67,10 @@ def _slabs(w: QuantizedTensor, rows: Tensor | None) -> Iterator[tuple[slice, Ten
 
 def expert_matrix(w: QuantizedTensor, expert: int) -> tuple[QuantizedTensor, Tensor | None]:
     """One expert of a stack, without a copy: a matrix, and its rows that are the expert's if not all are."""
-    (count, n, k), data = w.shape, w.arrays["data"]
-    if data.ndim == 1:  # blocks run across the ends of rows
-        return replace(w, shape=(count * n, k)), torch.arange(expert * n, (expert + 1) * n, device=data.device)
-    arrays = {name: array[expert % len(array)] if array.ndim == 3 else array for name, array in w.arrays.items()}
-    return replace(w, shape=(n, k), arrays=arrays), None
+    matrix, first = matrix_of(w, expert)
+    if not w.declaration.flat:
+        return matrix, None
+    return matrix, torch.arange(first, first + w.shape[1], device=w.arrays["data"].device)
 
 
 def _multiply(x: Tensor, w: QuantizedTensor, rows: Tensor | None) -> Tensor:
