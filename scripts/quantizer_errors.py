@@ -1,4 +1,4 @@
-"""Print the table of quantisation errors in docs/formats.md: lowbit's beside ggml's, on a real model's weights."""
+"""Print the table in docs/reference/formats.md: lowbit's quantisation errors beside ggml's, on a real model."""
 
 import argparse
 import ctypes

@@ -13,7 +13,7 @@ import lowbit.nn
 from lowbit import ref
 
 ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [*MANUAL, *sorted(ROOT.glob("papers/*.md")), ROOT / "notebooks" / "README.md"]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 

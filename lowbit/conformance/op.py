@@ -62,7 +62,7 @@ class Op:
 def register_cases(
     op: ops.Op[...], cases: Callable[[Draw], Arguments], expect: Callable[..., Any], **options: Any
 ) -> Op:
-    """Adds an op to the suite. `docs/new_ops.md` has an example.
+    """Adds an op to the suite. `docs/reference/new_ops.md` has an example.
 
     Args:
         op: What `lowbit.op` gave.

@@ -1,4 +1,4 @@
-"""Formats as data. `docs/new_formats.md` says how to declare one."""
+"""Formats as data. `docs/reference/declarations.md` says how to declare one."""
 
 from lowbit.formats import builtin  # noqa: F401
 from lowbit.formats.declaration import BlockFormat

@@ -1,4 +1,4 @@
-"""What `save_pretrained` writes for a packed model. docs/packed_models.md describes it."""
+"""What `save_pretrained` writes for a packed model. docs/reference/packed_models.md describes it."""
 
 import functools
 from collections.abc import Iterator
