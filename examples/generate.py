@@ -1,9 +1,8 @@
-"""Continue a prompt with a GGUF model whose weights stay packed.
+"""Continue a prompt with a model whose weights stay packed.
 
 python examples/generate.py model.Q4_K_M.gguf "The capital of France is"
 """
 
-from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -14,17 +13,17 @@ import lowbit.nn
 
 
 def main(
-    path: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")],
+    path: Annotated[str, typer.Argument(help="A GGUF file, a checkpoint's folder or a Hub id.")],
     prompt: str,
     tokens: int = 32,
     chat: bool = False,
     float32: bool = False,
     device: str | None = None,
 ) -> None:
-    """Continue a prompt with a GGUF model. With --chat the prompt is a user's message."""
+    """Continue a prompt. With --chat the prompt is a user's message."""
     target = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     dtype = torch.float32 if float32 or target.type == "cpu" else torch.bfloat16
-    model = lowbit.nn.from_gguf(path, device=target, dtype=dtype, attn_implementation="lowbit")
+    model = lowbit.nn.from_pretrained(path, device=target, dtype=dtype)
     tokenizer = lowbit.nn.load_tokenizer(path)
     if chat:
         messages = [{"role": "user", "content": prompt}]

@@ -1,4 +1,4 @@
-"""Teach a GGUF model a sentence with LoRA. The frozen weights stay packed, in the backward pass too.
+"""Teach a GGUF model a sentence with LoRA, without peft. The frozen weights stay packed, in the backward pass too.
 
 python examples/lora.py model.Q4_K_M.gguf
 """

@@ -5,12 +5,11 @@ from importlib.util import find_spec
 from lowbit.nn.attention import register_attention
 from lowbit.nn.comparing import Baseline, Comparison, compare
 from lowbit.nn.gguf.export import to_gguf
-from lowbit.nn.gguf.tokenizer import load_tokenizer
 from lowbit.nn.importance import collect_importance
 from lowbit.nn.layers import Embedding, Experts, Linear
 from lowbit.nn.loading import from_gguf
 from lowbit.nn.models import dequantize_model, set_activations
-from lowbit.nn.pretrained import from_pretrained
+from lowbit.nn.pretrained import from_pretrained, load_tokenizer
 from lowbit.nn.quantizing import quantize_model
 
 if find_spec("transformers"):

@@ -1,4 +1,4 @@
-"""A packed transformers model from a checkpoint of any kind, on disk or on the Hugging Face Hub."""
+"""A packed transformers model and its tokenizer, from a checkpoint of any kind, on disk or on the Hugging Face Hub."""
 
 import glob
 import os
@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 
+from lowbit.io import load_gguf
 from lowbit.io.checkpoints import is_safetensors
 from lowbit.nn.checkpoint_file import CheckpointFile
 from lowbit.nn.gguf.model_file import ModelFile
+from lowbit.nn.gguf.tokenizer import build_tokenizer
+from lowbit.nn.gguf.tokenizer_keys import pretrained_tokenizer
 from lowbit.nn.loading import Device, Options, load_model
 from lowbit.nn.models import named_layers
 
@@ -54,6 +57,14 @@ def from_pretrained(
         offload_folder,
     )
     path = _locate(path_or_hub_id, gguf_file, revision)
+    if (
+        gguf_file is None
+        and path.is_dir()
+        and not ((path / "config.json").is_file() and any(path.glob("*.safetensors")))
+    ):
+        raise FileNotFoundError(
+            f"{path_or_hub_id}: it lacks config.json or safetensors files. For GGUF, pass gguf_file."
+        )
     if not is_safetensors(path):
         return load_model(ModelFile(path), options)
     file = CheckpointFile(path)
@@ -65,10 +76,32 @@ def from_pretrained(
     return model
 
 
+def load_tokenizer(path: str | os.PathLike[str], *, gguf_file: str | None = None, revision: str | None = None) -> Any:
+    """The tokenizer of what `from_pretrained` loads with these arguments. It pads on the left, as `generate` needs.
+
+    That of a GGUF file gives llama.cpp's ids, and any other follows the checkpoint's tokenizer.json.
+
+    Raises:
+        ValueError: There is no tokenizer, a damaged one, or one of a kind that lowbit lacks.
+    """
+    if gguf_file is None and _is_hub_id(path):
+        tokenizer = pretrained_tokenizer(path, revision)
+    elif is_safetensors(found := _locate(path, gguf_file, revision)):
+        tokenizer = pretrained_tokenizer(found if found.is_dir() else found.parent)
+    else:
+        return build_tokenizer(load_gguf(found))
+    tokenizer.padding_side = "left"
+    return tokenizer
+
+
+def _is_hub_id(name: str | os.PathLike[str]) -> bool:
+    is_path = Path(name).exists() or Path(name).suffix.lower() == ".gguf"
+    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not is_path
+
+
 def _locate(path_or_hub_id: str | os.PathLike[str], gguf_file: str | None, revision: str | None) -> Path:
     path = Path(path_or_hub_id)
-    is_id = isinstance(path_or_hub_id, str) and _HUB_ID.fullmatch(path_or_hub_id) and path.suffix.lower() != ".gguf"
-    if is_id and not path.exists():
+    if _is_hub_id(path_or_hub_id):
         from huggingface_hub import snapshot_download
 
         parts = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(gguf_file or ""))
@@ -76,18 +109,10 @@ def _locate(path_or_hub_id: str | os.PathLike[str], gguf_file: str | None, revis
             snapshot_download(str(path_or_hub_id), revision=revision, allow_patterns=parts or _CHECKPOINT_FILES)
         )
     elif revision is not None:
-        raise ValueError(f"from_pretrained: revision is for a repository on the Hub, but {path} is a path.")
+        raise ValueError(f"revision is for a repository on the Hub, but {path} is a path.")
     if not (path / (gguf_file or "")).exists():
         cause = f"it has no file {gguf_file!r}" if path.exists() else "there is no such file or folder"
         raise FileNotFoundError(f"{path_or_hub_id}: {cause}.")
-    if (
-        gguf_file is None
-        and path.is_dir()
-        and not ((path / "config.json").is_file() and any(path.glob("*.safetensors")))
-    ):
-        raise FileNotFoundError(
-            f"{path_or_hub_id}: it lacks config.json or safetensors files. For GGUF, pass gguf_file."
-        )
     return path / (gguf_file or "")
 
 

@@ -2,15 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowbit.arrays import describe
-from lowbit.nn.gguf.tokenizer import load_tokenizer
-from lowbit.nn.gguf.tokenizer_keys import pretrained_tokenizer
+from lowbit.nn.pretrained import load_tokenizer
 
 CHARACTERS_PER_TOKEN = 32  # more than any language has on average
 _TOO_LONG = "sequence-length-is-longer-than-the-specified-maximum"
@@ -79,6 +77,6 @@ def tokenizer_of(caller: str, model: Any) -> Any:
     source = model.config.name_or_path
     if not source:
         raise ValueError(f"{caller}: the model was not loaded from anywhere, so pass tokenizer= or token ids.")
-    tokenizer = load_tokenizer(source) if Path(source).is_file() else pretrained_tokenizer(source)
+    tokenizer = load_tokenizer(source)
     tokenizer.deprecation_warnings[_TOO_LONG] = True  # the text is cut into windows afterwards
     return tokenizer

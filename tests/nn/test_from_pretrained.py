@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoint_writers import awq, compressed_tensors, gptq, mlx, save
+from gguf_cases import tiny_tokenizer
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -203,7 +204,20 @@ def test_only_the_files_that_are_needed_come_from_the_hub(tmp_path, monkeypatch,
         lowbit.nn.from_pretrained("someone/model", gguf_file=listing[-1])
     with pytest.raises(FileNotFoundError, match="no such file or folder"):
         lowbit.nn.from_pretrained("absent.gguf")
-    assert fetched == [listing[:2], ["m[1].gguf"], listing[-2:]]
+    assert len(lowbit.nn.load_tokenizer("someone/model", gguf_file="m[1].gguf")) == llama.dense.config.vocab_size
+    assert fetched == [listing[:2], ["m[1].gguf"], listing[-2:], ["m[1].gguf"]]
+
+
+def test_the_tokenizer_of_a_checkpoint_loads_from_the_same_path_as_its_model(tmp_path):
+    quantized(tmp_path, "llama", ACT_ORDER)
+    with pytest.raises(ValueError, match="holds no tokenizer"):
+        lowbit.nn.load_tokenizer(tmp_path)
+    saved = tiny_tokenizer("qwen3")
+    saved.save_pretrained(tmp_path)
+    for path in (tmp_path, str(tmp_path / "model.safetensors")):
+        padded = lowbit.nn.load_tokenizer(path)(["the", "the 123"], padding=True).input_ids
+        assert padded[1] == saved("the 123").input_ids
+        assert padded[0] == [saved.pad_token_id] * (len(padded[1]) - 1) + saved("the").input_ids
 
 
 def test_a_gguf_file_keeps_the_scale_of_an_nvfp4_matrix_apart(tmp_path, tiny):

@@ -1,12 +1,11 @@
 """Builds the tokenizer of a GGUF file with the `tokenizers` library, so that it gives llama.cpp's ids."""
 
-import os
 import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from lowbit.io import Weights, load_gguf
+from lowbit.io import Weights
 from lowbit.nn.gguf.metadata import Metadata
 from lowbit.nn.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from lowbit.nn.gguf.vocabulary import TokenType, Vocabulary
@@ -15,15 +14,6 @@ SPACE = "▁"  # SentencePiece's
 _MARKERS = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _ATTRIBUTES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _MAX_PIECE_LENGTH = 2**10  # the search for a piece's merges is quadratic; real pieces have at most 48 characters
-
-
-def load_tokenizer(path: str | os.PathLike[str]) -> Any:
-    """The transformers tokenizer of a GGUF file, with its chat templates. It pads on the left, as `generate` needs.
-
-    Raises:
-        ValueError: The file has no tokenizer, a damaged one, or one of a kind that lowbit lacks.
-    """
-    return build_tokenizer(load_gguf(path))
 
 
 def build_tokenizer(weights: Weights) -> Any:

@@ -73,14 +73,15 @@ def _as_file(keys: Keys) -> Weights:
     return Weights(Path("the tokenizer"), {}, keys)
 
 
-def pretrained_tokenizer(source: Any) -> Any:
+def pretrained_tokenizer(source: Any, revision: str | None = None) -> Any:
     """AutoTokenizer would put its class's rules in the place of those in tokenizer.json, which the model learnt."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.utils import has_file
 
     if Path(source).is_dir() and not any(Path(source).glob("tokenizer*")):
-        raise ValueError(f"{source} holds no tokenizer, so pass tokenizer=.")
-    return (PreTrainedTokenizerFast if has_file(source, "tokenizer.json") else AutoTokenizer).from_pretrained(source)
+        raise ValueError(f"{source} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
+    kind = PreTrainedTokenizerFast if has_file(source, "tokenizer.json", revision=revision) else AutoTokenizer
+    return kind.from_pretrained(source, revision=revision)
 
 
 def _safe_name(name: str, tokenizer: Any) -> str:
