@@ -1,5 +1,6 @@
 """The formats that this process knows, by name."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,8 @@ from lowbit.formats.declaration import BlockFormat
 from lowbit.formats.description import format_from, same_storage
 from lowbit.formats.families import family_member
 from lowbit.formats.validation import validate
+
+_PRESET = re.compile(r"(q[2-6]_k)_(s|m|l|xl)")
 
 
 class _Formats(dict[str, BlockFormat]):
@@ -61,6 +64,11 @@ def find_format(name: object, context: str) -> BlockFormat:
     """The format of that name, in any letter case. `context` starts the error message."""
     if not isinstance(name, str):
         raise TypeError(f"{context}: format is {name!r}, but must be a name such as 'q5_k'.")
+    if name.lower() not in FORMATS and (preset := _PRESET.fullmatch(name.lower())):
+        raise ValueError(
+            f"{context}: {name!r} is a preset of llama.cpp, which mixes several formats. Name one format, such as "
+            f"{preset[1]}, or let `lowbit quantize --bits` choose a mix."
+        )
     if name.lower() not in FORMATS:
         raise ValueError(f"{context}: format is {name!r}, but must be one of {', '.join(FORMATS)}, or their like.")
     return FORMATS[name.lower()]

@@ -104,6 +104,7 @@ def test_a_loaded_model_with_experts_keeps_to_its_bits():
         ("model out.gguf --size 4,5GB", "must be a number of bytes"),
         ("model out.gguf --format nf4", "cannot hold nf4"),
         ("model out.gguf --format q9", "must be one of"),
+        ("model out.gguf --format Q4_K_M", "a preset of llama.cpp"),
         ("model out.gguf --bits 5 --device nothing", "torch cannot use"),
         ("model out.gguf --bits 5 --calibration short.txt", "needs at least 2048"),
         ("model out.gguf --bits 5 --calibration latin.txt", "Save the text as UTF-8"),
