@@ -20,7 +20,10 @@ MOST_CASES = 1_000_000
 # An op's `count` is for each of this many formats. Fewer formats share the same total, so that a kernel for one format
 # is checked as well as a general one. Very many share a little less, since fewer cases then reuse a compiled kernel.
 BUDGET_IN_FORMATS, BUDGET_IN_MANY_FORMATS, MOST_SHARES = 16, 14, 8
-MOST_RELAXED = 3
+# For a kernel that refuses a case: the chance that each option goes back to its default, and whether the layouts stay.
+# The layouts go last, or a kernel that only lacks an option would hardly ever see a strided input.
+RELAXATIONS = tuple((chance, keeps_layouts) for keeps_layouts in (True, False) for chance in (0, 0.5, 1))
+MOST_RELAXED = len(RELAXATIONS) - 1
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Drawn:
     """Makes a random case when called.
 
     Attributes:
-        relaxed: For a kernel that refuses it. 1 drops the layouts, 2 also some of the options, and 3 all of them.
+        relaxed: An index into RELAXATIONS. 0 leaves the case as it was drawn.
     """
 
     op: str
@@ -43,9 +46,10 @@ class Drawn:
         case = draw_case(OPS[self.op], self.format, self.seed, self.index, self.refill, self.redraw)
         if not self.relaxed:
             return case
-        defaults, coin = changed_options(case), random.Random(f"{self.index} {self.redraw}")
-        dropped = {name: value for name, value in defaults.items() if coin.random() < (self.relaxed - 1) / 2}
-        return replace(with_arguments(case, **dropped), label=f"{case.label}, made plainer", layouts={}, out=None)
+        (chance, keeps_layouts), coin = RELAXATIONS[self.relaxed], random.Random(f"{self.index} {self.redraw}")
+        dropped = {name: value for name, value in changed_options(case).items() if coin.random() < chance}
+        case = replace(with_arguments(case, **dropped), label=f"{case.label}, made plainer")
+        return case if keeps_layouts else replace(case, layouts={}, out=None)
 
 
 def profile_cases(

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from lowbit.conformance import Unsupported, conform, redraws
 from lowbit.conformance.backends import load_backend
-from lowbit.conformance.mutants.kernels import attention, dequantize, softmax_topk
+from lowbit.conformance.mutants.kernels import attention, dequantize, fusions, softmax_topk
 from lowbit.conformance.ops import OPS
-from lowbit.conformance.profiles import MOST_RELAXED, drawn_cases, share
+from lowbit.conformance.profiles import RELAXATIONS, drawn_cases, share
 from lowbit.conformance.runner import check
 
 
@@ -44,6 +45,17 @@ def test_a_kernel_for_whole_tiles_and_no_options_gets_cases():
     assert report.summary() == "PASS: 3 passed, 0 failed, 3 skipped"
 
 
+def test_a_kernel_that_lacks_an_option_still_meets_strided_inputs():
+    def kernel(gate, up, activation="silu"):
+        if activation != "silu":
+            raise Unsupported("only silu")
+        ignoring_strides = (np.lib.stride_tricks.as_strided(x, strides=x.copy().strides) for x in (gate, up))
+        return fusions.gated_activation(*ignoring_strides, activation)
+
+    report = conform(SimpleNamespace(ARRAYS="numpy", gated_activation=kernel), cases=6)
+    assert any("made plainer" in outcome.label for outcome in report.failures)
+
+
 def test_too_few_accepted_cases_are_no_pass(monkeypatch):
     monkeypatch.setattr(redraws, "TRIES", 2)
     seen = {}
@@ -75,5 +87,5 @@ def test_an_op_that_refuses_everything_is_not_hidden_by_one_that_passes(monkeypa
 )
 def test_a_case_with_every_option_back_at_its_default_can_be_judged(op, format):
     for drawn in drawn_cases("quick", op, format, 0, 4 if op == "quantize" else 2):
-        [outcome] = check(replace(drawn, relaxed=MOST_RELAXED)(), [load_backend("ref")])
+        [outcome] = check(replace(drawn, relaxed=RELAXATIONS.index((1, True)))(), [load_backend("ref")])
         assert outcome.status == "passed"
