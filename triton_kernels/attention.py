@@ -48,9 +48,9 @@ def attend(
         return
     gpu, group = plan.gpu, heads // kv_heads
     float32, few_rows = needs_float32(q.dtype, k.dtype), q_len * group <= FEW_ROWS
-    tma = not (few_rows or float32) and gpu.capability == 90 and _tma_can_read(k) and _tma_can_read(v)
+    tma = not (few_rows or float32) and plan.hopper and _tma_can_read(k) and _tma_can_read(v)
     short = kv_len <= SHORT_KEYS and rows >= MANY_ROWS and max(dim, v_dim) <= 128
-    portable = plan.interpreted or not plan.hopper or plan.overrides.kernel == "portable"
+    portable = plan.interpreted or plan.overrides.kernel == "portable"
     specialise = tma and not portable and (not short or plan.overrides.kernel == "specialised")
     tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, specialise)
     ctas, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))

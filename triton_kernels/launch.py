@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from lowbit.triton_kernels.runtime.buffer import map_pointers
-from lowbit.triton_kernels.runtime.plan import A100, H100, Card, overriding
+from lowbit.triton_kernels.runtime.plan import A100, CARDS, H100, RTX_4090, Card, overriding
 from lowbit.triton_kernels.runtime.torch_executor import COMPILED, TorchPlan, card
 
-__all__ = ["A100", "H100", "Card", "card", "compile_only", "launch", "overriding"]
+__all__ = ["A100", "CARDS", "H100", "RTX_4090", "Card", "card", "compile_only", "launch", "overriding"]
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:

@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +24,6 @@ from lowbit.ops.quantize import has_quantize_kernel
 BACKENDS = ("ref", "triton", "triton_jax", "metal")
 _TRITON = ("triton", "triton_jax")  # the same kernels, on torch tensors and on JAX arrays
 _VALID = f"A backend is one of {', '.join(BACKENDS)}, a module's name, or a path to a .py file."
-_TRITON_OVERRIDES: tuple[dict[str, Any], ...] = (
-    {},
-    {"weights": 2**26},
-    {"weights": 2**22},
-    {"hopper": False},
-    {"kernel": "few_rows", "hopper": False},
-)
 
 
 class Unsupported(Exception):
@@ -90,13 +84,20 @@ class Backend:
             return PlacedCall(function, case, self.device).checked()
 
     def choosing_kernels(self, case: Case) -> contextlib.AbstractContextManager[None]:
-        """Drawn matrices are small, so most cases get the Triton kernels of a large layer or of other cards."""
-        if self.name not in _TRITON or not case.format or not case.label.startswith("case "):
+        """Drawn inputs are small, so most cases get the Triton kernels of a large call or of other cards."""
+        drawn = re.match(r"case (\d{1,9})\b", case.label)
+        if self.name not in _TRITON or not drawn:
             return contextlib.nullcontext()
-        from lowbit.triton_kernels.launch import overriding
+        from lowbit.triton_kernels.launch import A100, RTX_4090, overriding
 
-        turn = zlib.crc32(f"{case.format} {case.label.partition(',')[0]}".encode())
-        return overriding(**_TRITON_OVERRIDES[turn % len(_TRITON_OVERRIDES)])
+        choices: tuple[dict[str, Any], ...] = ({},)
+        turn = int(drawn[1]) // OPS[case.op].count  # each round of the op's default cases gets the next choice
+        if case.format:
+            choices += {"weights": 2**26}, {"weights": 2**22}, {"like": A100}, {"kernel": "few_rows", "like": RTX_4090}
+            turn = zlib.crc32(f"{case.format} {drawn[0]}".encode())
+        elif case.op in ("attention", "attention_partial"):
+            choices += {"sms": 1}, {"like": A100}, {"like": RTX_4090}, {"kernel": "portable"}
+        return overriding(**choices[turn % len(choices)])
 
     def device_works(self) -> bool:
         """After an illegal access or a failed assertion, every later CUDA call of the process fails."""

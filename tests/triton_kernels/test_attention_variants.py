@@ -1,6 +1,7 @@
 """Which attention kernels get compiled, and whether they fit their cards."""
 
 import importlib
+import itertools
 
 import pytest
 import torch
@@ -10,18 +11,18 @@ import triton
 import triton.language as tl
 
 from lowbit import triton_kernels as tk
+from lowbit.arrays import to_torch
 from lowbit.caches import clear_caches
 from lowbit.conformance.backends import Backend
-from lowbit.conformance.case import draw_case
+from lowbit.conformance.case import draw_case, map_arrays
 from lowbit.conformance.ops import OPS
 from lowbit.triton_kernels.flash import splits
 from lowbit.triton_kernels.flash.config import choose_tiles, make_config
 from lowbit.triton_kernels.flash.rows import this_cta
-from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, launch, overriding
+from lowbit.triton_kernels.launch import A100, H100, RTX_4090, compile_only, launch
 
 PLANNER = importlib.import_module("lowbit.triton_kernels.attention")
 BFLOAT16, FLOAT32 = "bfloat16", "float32"
-RTX_4090 = Card(89, 128, 99 * 1024)
 
 
 def empty(*shape):
@@ -98,19 +99,24 @@ def test_ctas_take_each_tile_once_in_groups_that_fit_l2(kv_len, l2_group):
     assert out.tolist() == [[kv_slice, tile] for kv_slices in l2_groups for tile in (1, 0) for kv_slice in kv_slices]
 
 
-@pytest.mark.parametrize("hopper", [False, True])
-def test_the_default_cases_reach_every_path(steps, hopper):
+def test_the_cases_reach_every_path_and_every_cards_tiles(steps):
     op, backend = OPS["attention"], Backend("triton", tk, "interpreted", "cpu")
-    with compile_only(H100), overriding(hopper=hopper):
-        for index in range(op.count):
-            backend.call(draw_case(op, "", 0, index))
-    configs = [step.constants["CONFIG"] for step in steps if "CONFIG" in step.constants]
+    with compile_only(H100):
+        for index in range(5 * op.count):
+            with backend.choosing_kernels(case := draw_case(op, "", 0, index)):
+                tk.attention(**map_arrays(to_torch, case.arguments))
+    launches = [step.constants for step in steps if "CONFIG" in getattr(step, "constants", ())]
+    configs = [launch["CONFIG"] for launch in launches]
 
     assert {config.transform.value for config in configs} == {"none", "scale", "tanh", "fast tanh"}
     for switch in ("float32", "tma", "reads_masked_keys", "split"):
         assert {getattr(config, switch).value for config in configs} == {False, True}, switch
-    reached = {(config.rows.value, config.keys.value, config.k_width.value, config.v_width.value) for config in configs}
-    for few_rows in (False, True):
-        for dtypes in ((BFLOAT16, BFLOAT16), (FLOAT32, BFLOAT16), (FLOAT32, FLOAT32)):
-            for dim in (64, 128, 256, 512):
-                assert choose_tiles(H100, few_rows, *dtypes, dim, dim, hopper)[:4] in reached
+    reached = {
+        (launch.get("arch", "sm90"), *(field.value for field in (c.rows, c.keys, c.k_width, c.v_width)))
+        for launch, c in zip(launches, configs)
+    }
+    dtype_pairs = (BFLOAT16, BFLOAT16), (FLOAT32, BFLOAT16), (FLOAT32, FLOAT32)
+    for gpu, specialise in ((H100, True), (H100, False), (A100, False), (RTX_4090, False)):
+        for few_rows, dtypes, dim in itertools.product((False, True), dtype_pairs, (64, 128, 256, 512)):
+            tiles = choose_tiles(gpu, few_rows, *dtypes, dim, dim, specialise)
+            assert (f"sm{gpu.capability}", *tiles[:4]) in reached

@@ -10,7 +10,7 @@ from lowbit import triton_kernels as tk
 from lowbit.bench.timing import require_close
 from lowbit.bench.weights import random_weights
 from lowbit.conformance import assert_conforms
-from lowbit.triton_kernels.launch import overriding
+from lowbit.triton_kernels.launch import A100, overriding
 from lowbit.triton_kernels.matmul import clustered, slabs
 
 pytestmark = pytest.mark.gpu
@@ -162,5 +162,5 @@ def test_up_to_64_rows_no_copy_of_the_weights_is_made(m, dtype):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_kernels_for_other_cards_conform_on_this_one(format):
-    with overriding(hopper=False):
+    with overriding(like=A100):
         assert_conforms(MATMULS, format=format, cases=6, failures=None)

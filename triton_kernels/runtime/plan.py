@@ -20,6 +20,11 @@ class Card(NamedTuple):
 
 A100 = Card(80, 108, 163 * 1024)
 H100 = Card(90, 132, 227 * 1024)
+RTX_3090 = Card(86, 82, 99 * 1024)
+RTX_4090 = Card(89, 128, 99 * 1024)
+B200 = Card(100, 148, 227 * 1024)
+RTX_5090 = Card(120, 170, 99 * 1024)
+CARDS = {f"sm_{card.capability}": card for card in (A100, RTX_3090, RTX_4090, H100, B200, RTX_5090)}
 
 
 def supported_card(description: str, major: int, minor: int, sms: int, shared_memory: int) -> Card:
@@ -67,14 +72,21 @@ class Overrides(NamedTuple):
     Attributes:
         kernel: The name of a module in `matmul/` or `flash/`, to use wherever it can run the call.
         weights: Choose as for a matrix of this many weights.
-        hopper: False chooses as for a card without Hopper's instructions.
+        like: A card before Hopper. Use no instruction that it lacks, and no more shared memory than it has.
+        sms: Choose as for this many SMs.
         compile_for: Set by `compile_only`.
     """
 
     kernel: str | None = None
     weights: int | None = None
-    hopper: bool = True
+    like: Card | None = None
+    sms: int | None = None
     compile_for: Card | None = None
+
+    def card_for(self, gpu: Card) -> Card:
+        like = self.like or gpu
+        capability, shared_memory = min(gpu.capability, like.capability), min(gpu.shared_memory, like.shared_memory)
+        return Card(capability, self.sms or gpu.sms, shared_memory)
 
 
 OVERRIDES = ContextVar("overrides", default=Overrides())  # noqa: B039
@@ -94,6 +106,8 @@ class Plan:
     """Allocations, and the steps that run on them in order.
 
     Attributes:
+        gpu: The card to choose kernels for, with the overrides applied.
+        target: The compute capability of the card that will run them.
         interpreted: Whether Triton's interpreter will run it, which has no Gluon.
         hopper: Whether kernels may use `ptx/hopper.py`.
         buffers: Every allocation: the call's inputs, then its results, then scratch and constants.
@@ -101,8 +115,9 @@ class Plan:
     """
 
     def __init__(self, gpu: Card, interpreted: bool = False) -> None:
-        self.gpu, self.interpreted, self.overrides = gpu, interpreted, OVERRIDES.get()
-        self.hopper = gpu.capability == 90 and self.overrides.hopper
+        self.target, self.interpreted, self.overrides = gpu.capability, interpreted, OVERRIDES.get()
+        self.gpu = self.overrides.card_for(gpu)
+        self.hopper = self.gpu.capability == 90
         self.buffers: list[Buffer] = []
         self.constants: dict[int, np.ndarray] = {}
         self.steps: list[Launch | Copy | Gemm] = []
@@ -136,6 +151,8 @@ class Plan:
         names = kernel.arg_names
         if "PDL" in names:
             constants["PDL"] = constants["launch_pdl"] = self.gpu.capability >= 90 and not self.interpreted
+        if self.gpu.capability != self.target:  # Triton writes the older card's PTX, and assembles it for this one
+            constants["arch"] = f"sm{self.gpu.capability}"
         cluster = 1 if "cluster" in names else constants.pop("cluster", 1)
         extra_shared = 0 if "extra_shared" in names else constants.pop("extra_shared", 0)
         self.steps.append(Launch(kernel, (*grid, 1, 1)[:3], arguments, constants, cluster, extra_shared))

@@ -105,7 +105,7 @@ class TorchPlan(Plan):
 
     def _prepare_step(self, step: Launch | Copy | Gemm) -> Step:
         if self._cuda is None and not self.interpreted:  # under `compile_only`
-            kernels = [triton_private.compile_launch(step, self.gpu.capability)[0]] if isinstance(step, Launch) else []
+            kernels = [triton_private.compile_launch(step, self.target)[0]] if isinstance(step, Launch) else []
             return lambda *_: COMPILED.get().extend(kernels)
         if isinstance(step, Launch):
             return (lambda addresses, *_: interpret(step, addresses)) if self.interpreted else self._load(step)
@@ -116,7 +116,7 @@ class TorchPlan(Plan):
     def _load(self, launch: Launch) -> Step:
         if (launch.extra_shared or launch.cluster > 1) and not triton_private.DIRECT_LAUNCH:
             _check_launch_options(self.device)
-        compiled, values = triton_private.compile_launch(launch, self.gpu.capability, self._cuda)
+        compiled, values = triton_private.compile_launch(launch, self.target, self._cuda)
         return triton_private.starter(compiled, launch.grid, _binder(values, len(self.buffers)))
 
     def _tensor_for(self, buffer: Buffer) -> Tensor:
@@ -215,7 +215,7 @@ def _check_launch_options(device: torch.device) -> None:
     plan, report = TorchPlan(device), torch.zeros(3, dtype=torch.int32, device=device)
     expected = add_probe(plan, plan.add_input(report, []))
     (launch,) = (step for step in plan.steps if isinstance(step, Launch))
-    compiled, values = triton_private.compile_launch(launch, plan.gpu.capability, device.index)
+    compiled, values = triton_private.compile_launch(launch, plan.target, device.index)
     stream = torch.cuda.current_stream(device).cuda_stream
     triton_private.starter(compiled, launch.grid, lambda address: (address, *values[1:]))(report.data_ptr(), stream)
     if report.tolist() != expected:

@@ -106,7 +106,7 @@ class Bound(NamedTuple):
 
 def bind_launch(launch: Launch, plan: Plan) -> Bound:
     """For starting a kernel without Triton's launcher. Scratch memory that the kernel asks for is added to the plan."""
-    compiled, values = compile_launch(launch, plan.gpu.capability)
+    compiled, values = compile_launch(launch, plan.target)
     metadata, (clusters, *rest) = compiled.metadata, launch.grid
     grid, maps = (clusters * metadata.num_ctas, *rest), iter(getattr(metadata, "tensordesc_meta", None) or ())
     parameters = list(_parameters(tuple(compiled.src.signature.values()), values, maps))
