@@ -224,6 +224,22 @@ def test_the_gradient_of_linear_sums_slabs_and_keeps_nothing_dense(format, dtype
     assert ((x.grad - grad.double() @ dense).abs() <= roundings * (grad.double().abs() @ dense.abs())).all()
 
 
+@pytest.mark.parametrize("format", ["nf4", "q8_0"])
+@pytest.mark.parametrize("shape", [(3, 64), (3, 2, 64)])
+def test_the_gradient_of_experts_in_bfloat16_takes_several_at_once(format, shape, monkeypatch):
+    monkeypatch.setattr(torch_gradients, "GROUPED_WEIGHTS", 2 * 8 * 64)
+    x, w = floats(*shape, dtype=torch.bfloat16, requires_grad=True), weights(5, 8, 64, format=format)
+    experts, grad = integers([4, -1], [1, 0], [5, 1]), floats(3, 2, 8, dtype=torch.bfloat16)
+    kernels.expert_linear(x, w, experts).backward(grad)
+    dense = kernels.dequantize(w).double()[experts % 5] * (experts % 5 == experts)[..., None, None]
+    formula = "tsn,tsnk->tk" if len(shape) == 2 else "tsn,tsnk->tsk"
+    expected, size = (
+        torch.einsum(formula, grad.double(), dense),
+        torch.einsum(formula, grad.double().abs(), dense.abs()),
+    )
+    assert ((x.grad - expected).abs() <= 3 * 2.0**-8 * size).all()  # a weight's rounding, a slot's and the sum's
+
+
 def test_linear_has_a_second_derivative():
     x, w = floats(2, 64, requires_grad=True), weights(6, 64)
     (first,) = torch.autograd.grad(kernels.linear(x, w).square().sum() / 2, x, create_graph=True)

@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from lowbit.caches import on_clear
-from lowbit.frameworks.torch_backend import TorchBackend, plain_arguments
+from lowbit.frameworks.torch_backend import TorchBackend, is_mutated, plain_arguments
+from lowbit.frameworks.torch_checks import clashes
 from lowbit.frameworks.torch_signature import describe_call
 from lowbit.ops import Op, Spec
 from lowbit.ops.trees import map_arrays
@@ -24,10 +25,12 @@ from lowbit.triton_kernels.runtime.torch_executor import TorchPlan
 # garbage collector busy.
 MAX_PLANS = 256
 
+Planned = tuple[TorchPlan, Any, list[tuple[int, int, int, int]]]  # with the results' specs, and the `clashes`
+
 
 class TritonBackend(TorchBackend):
     def eager(self, op: Op[...], implementation: Callable[..., Any]) -> Callable[..., Any]:
-        returns, plans = op.returns, collections.OrderedDict[tuple[Any, ...], tuple[TorchPlan, Any]]()
+        returns, plans = op.returns, collections.OrderedDict[tuple[Any, ...], Planned]()
         on_clear(plans.clear)
 
         def run(*values: Any) -> Any:
@@ -43,9 +46,11 @@ class TritonBackend(TorchBackend):
                     plans[signature] = found
                     if len(plans) > MAX_PLANS:
                         plans.popitem(last=False)
-            if out is not None or op.mutates:
-                self.check_writes(op, values[1:], out)
-            plan, specs = found
+            plan, specs, pairs = found
+            for i, j, low, high in pairs:
+                if low < addresses[j] - addresses[i] < high:
+                    self.check_writes(op, values[1:], out)
+                    break
             results = plan.run(tensors, addresses)
             if returns is Spec:
                 return results[0] if out is None else out
@@ -57,14 +62,18 @@ class TritonBackend(TorchBackend):
 
     def _plan(
         self, op: Op[...], planner: Callable[..., None], out: Tensor | None, arguments: Any, tensors: list[Tensor]
-    ) -> tuple[TorchPlan, Any]:
-        """The plan and the results' specs. Collects the tensors in the order that `describe_call` does."""
+    ) -> Planned:
+        """Collects the tensors in the order that `describe_call` does."""
         specs, device = self.check(op, arguments, out)
+        self.check_writes(op, arguments, out)
         plan = TorchPlan(device)
         given = None if out is None else plan.add_input(out, tensors)
         inputs = plain_arguments(op, arguments, lambda tensor: plan.add_input(tensor, tensors))
         planner(plan, given or map_arrays(plan.add_result, specs), *inputs)
-        return plan, specs
+        if out is None and not op.mutates:
+            return plan, specs, []
+        written = [True] * (out is not None) + [is_mutated(op, name) for name, _ in op.arrays(arguments)]
+        return plan, specs, clashes(tensors, written)
 
 
 BACKEND = TritonBackend("lowbit_triton", ("cuda", "cpu"))

@@ -5,7 +5,7 @@ primitive that has the backend lower it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -22,16 +22,41 @@ from lowbit.frameworks.jax_call import Call, Implementation
 from lowbit.ops import Op
 from lowbit.ops.trees import holds
 
+# The checks take longer than an eager call does, so one with a known signature skips them.
+MAX_SIGNATURES = 1024
+_checked: dict[Hashable, Call] = {}
+
 
 def run(op: Op[...], implementation: Implementation, out: Any, arguments: Sequence[Any]) -> Any:
     if out is not None:
         raise TypeError(f"{op.name}: JAX arrays cannot be written, so out must be None. Donate under jax.jit instead.")
+    values, tree = jax.tree_util.tree_flatten(arguments)
+    signature = _signature(op, implementation, tree, values)
+    if (call := _checked.get(signature)) is not None:
+        return _jitted(op.name)(call, *[value for value in values if hasattr(value, "aval")])
     op.check(arguments)
     for name, value in zip(op.names, arguments):
         if holds(is_torch, value):
             raise TypeError(f"{op.name}: {name} holds a torch tensor, but other arguments are JAX arrays.")
     call, leaves = Call.split(op, implementation, op.plain(arguments))
+    if signature is not None and len(leaves) == sum(hasattr(value, "aval") for value in values):
+        if len(_checked) >= MAX_SIGNATURES:
+            _checked.clear()
+        _checked[signature] = call
     return _jitted(op.name)(call, *map(_narrowed, leaves))
+
+
+def _signature(op: Op[...], implementation: Implementation, tree: Any, values: Sequence[Any]) -> Hashable:
+    """All that the checks depend on. None unless each value is a JAX array, a scalar or a dtype."""
+    key = [op, implementation, tree]
+    for value in values:
+        if (aval := getattr(value, "aval", None)) is not None:
+            key += aval.shape, aval.dtype
+        elif isinstance(value, (int, float, str, type, np.dtype)):
+            key += type(value), value
+        else:
+            return None
+    return tuple(key)
 
 
 @functools.cache
@@ -44,6 +69,7 @@ def _jitted(name: str) -> Any:
 
 
 on_clear(_jitted.cache_clear)
+on_clear(_checked.clear)
 
 
 def _narrowed(leaf: Any) -> Any:

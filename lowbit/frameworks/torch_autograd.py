@@ -1,6 +1,6 @@
 """Connects an op to its gradient formula. An input that has none gets an error in the backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lowbit.frameworks.torch_gradients import GRADIENTS
 from lowbit.ops import Op, Spec
-from lowbit.ops.trees import map_arrays
 from lowbit.tensor import QuantizedTensor
 
 _CURES = {"attention": " To train a transformers model, call model.set_attn_implementation('eager')."}
@@ -30,25 +29,24 @@ def define_no_gradient(namespace: str) -> torch.library.Library:
 def with_gradient(op: Op[...], backend: Any, no_gradient: Callable[..., Tensor]) -> Callable[..., Any]:
     """A function of `(compute, arguments)` that gives `compute()`, recorded for autograd as a call of `op`."""
 
-    def forward(ctx: Any, compute: Callable[[], Any], arguments: Sequence[Any], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, compute: Callable[[], Any], arguments: Sequence[Any], named: Any, *_: Tensor) -> Any:
         results, gradient = compute(), GRADIENTS.get(op)
-        ctx.specs = map_arrays(lambda tensor: Spec(tensor.shape, tensor.dtype), arguments)
-        named = op.arrays(arguments)
-        ctx.save_for_backward(*(x if gradient and name not in gradient.unread else None for name, x in named))
+        ctx.arrays = [(name, Spec(tensor.shape, tensor.dtype)) for name, tensor in named]
+        ctx.specs = _filled(arguments, (spec for _, spec in ctx.arrays))
+        ctx.save_for_backward(*[x if gradient and name not in gradient.unread else None for name, x in named])
         return results
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        arrays, found = op.arrays(ctx.specs), {}
-        needed = {name: spec for (name, spec), need in zip(arrays, ctx.needs_input_grad[2:]) if need}
+        arrays, found = ctx.arrays, {}
+        needed = {name: spec for (name, spec), need in zip(arrays, ctx.needs_input_grad[3:]) if need}
         if gradient := GRADIENTS.get(op):
-            saved = iter(ctx.saved_tensors)
-            arguments = map_arrays(lambda spec: spec if (tensor := next(saved)) is None else tensor, ctx.specs)
-            found = gradient.formula(backend, needed, grads if len(grads) > 1 else grads[0], *arguments)
+            saved = (spec if tensor is None else tensor for (_, spec), tensor in zip(arrays, ctx.saved_tensors))
+            found = gradient.formula(backend, needed, grads if len(grads) > 1 else grads[0], *_filled(ctx.specs, saved))
         for name, spec in needed.items():
             if name not in found:
                 message = f"{op.name}: the kernels have no gradient for {name}.{_CURES.get(op.name, '')}"
                 found[name] = no_gradient(grads[0].detach(), spec.shape, message)
-        return None, None, *(found[name] if name in needed else None for name, _ in arrays)
+        return None, None, None, *(found[name] if name in needed else None for name, _ in arrays)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(op.name, (torch.autograd.Function,), methods)
@@ -60,6 +58,22 @@ def with_gradient(op: Op[...], backend: Any, no_gradient: Callable[..., Tensor])
         if op.returns is QuantizedTensor:
             with torch.no_grad():
                 return compute()
-        return function.apply(compute, arguments, *(tensor for _, tensor in op.arrays(arguments)))
+        named = op.arrays(arguments)
+        return function.apply(compute, arguments, named, *[tensor for _, tensor in named])
 
     return apply
+
+
+def _filled(values: Sequence[Any], arrays: Iterator[Any]) -> list[Any]:
+    """With the next of `arrays` in place of each tensor or Spec. `map_arrays` would take longer than the kernel."""
+    filled = []
+    for value in values:
+        if isinstance(value, (Tensor, Spec)):
+            value = next(arrays)
+        elif isinstance(value, QuantizedTensor):
+            parts = dict(zip(value.arrays, arrays))
+            value = QuantizedTensor(value.format, value.shape, parts, value.block_size, value.nested_block_size)
+        elif isinstance(value, (list, tuple)):
+            value = _filled(value, arrays)
+        filled.append(value)
+    return filled

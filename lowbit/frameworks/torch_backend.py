@@ -18,10 +18,13 @@ from lowbit.frameworks.torch_autograd import define_no_gradient, with_gradient
 from lowbit.frameworks.torch_checks import check_writable, common_device, torch_dtype
 from lowbit.frameworks.torch_schema import Schema, flat_results
 from lowbit.ops.definition import Op
-from lowbit.ops.trees import holds, map_arrays
+from lowbit.ops.trees import holds, map_arrays, named_arrays
 from lowbit.tensor import QuantizedTensor
 
 Function = Callable[..., Any]
+
+_BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset
+_DEVICE_KEYS = (torch.DispatchKey.CUDA, torch.DispatchKey.CPU, torch.DispatchKey.MPS)
 
 
 class TorchBackend:
@@ -73,7 +76,7 @@ class TorchBackend:
             inputs = [(name, x) for name, x in tensors if not (name == op.in_place and _same_elements(x, out))]
             check_writable(op.name, "out", out, inputs)
         for name, tensor in tensors:
-            if op.mutates and _is_mutated(op, name):
+            if op.mutates and is_mutated(op, name):
                 check_writable(op.name, name, tensor, [other for other in tensors if other[0] != name])
 
     def _define(self, op: Op[...], eager: Function, on_jax: Function | None = None) -> Function:
@@ -137,17 +140,19 @@ class TorchBackend:
             with torch._C._AutoDispatchBelowAutograd():
                 return registered(*flat)
 
-        def autograd(*flat: Any) -> Any:
+        def autograd(keys: Any, *flat: Any) -> Any:
             if torch.is_grad_enabled() and _requires_grad(flat):
                 return differentiable(functools.partial(below_autograd, *flat), schema.unflatten(flat))
-            return below_autograd(*flat)
+            # Compiled code calls this, and a second pass through the dispatcher would cost more than the launch.
+            is_plain = (keys & _BELOW_AUTOGRAD).highestPriorityTypeId() in _DEVICE_KEYS
+            return run(*flat) if is_plain else below_autograd(*flat)
 
         if op.name in self._libraries:  # a notebook has run its cell again
             self._libraries.pop(op.name)._destroy()
         library = self._libraries[op.name] = torch.library.Library(self.namespace, "FRAGMENT")
         library.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, *torch_gradients.TAGS.get(op, ())))
         library.impl(op.name, run, "CompositeExplicitAutograd")
-        library.impl(op.name, autograd, "Autograd")
+        library.impl(op.name, autograd, "Autograd", with_keyset=True)
         registered = getattr(getattr(torch.ops, self.namespace), op.name).default
         torch.library.register_fake(registered, fake, lib=library)
         return registered
@@ -187,12 +192,14 @@ def _same_elements(a: Tensor, b: Tensor) -> bool:
     return a.data_ptr() == b.data_ptr() and a.stride() == b.stride() and a.shape == b.shape and a.dtype == b.dtype
 
 
-def _is_mutated(op: Op[...], array_name: str) -> bool:
+def is_mutated(op: Op[...], array_name: str) -> bool:
     return array_name.partition(".")[0].partition("[")[0] in op.mutates
 
 
 def _mark_mutated(op: Op[...], arguments: Sequence[Any]) -> None:
-    increment_version([tensor for name, tensor in op.arrays(arguments) if _is_mutated(op, name)])
+    for name in op.mutates:
+        value = arguments[op.names.index(name)]
+        increment_version(value if isinstance(value, Tensor) else [tensor for _, tensor in named_arrays(name, value)])
 
 
 def _refuse_tangent(op: str, value: Any) -> None:

@@ -1,6 +1,7 @@
 """The checks that only torch backends need: where tensors live, and what a written tensor may overlap."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -51,6 +52,16 @@ def check_writable(op: str, name: str, target: torch.Tensor, others: NamedTensor
     for other, tensor in others:
         if _storages_meet(tensor, target) and _share_memory(_addresses_of(tensor), _addresses_of(target)):
             raise ValueError(f"{op}: {name} overlaps {other.partition('.')[0]}, but must have memory of its own.")
+
+
+def clashes(tensors: Sequence[torch.Tensor], written: Sequence[bool]) -> list[tuple[int, int, int, int]]:
+    """For each pair with a written tensor, `(i, j, low, high)`.
+
+    Tensors of these layouts can share memory only if `low < address[j] - address[i] < high`.
+    """
+    spans = [(1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))) * x.element_size() for x in tensors]
+    pairs = itertools.combinations(range(len(tensors)), 2)
+    return [(i, j, -spans[j], spans[i]) for i, j in pairs if written[i] or written[j]]
 
 
 def _storages_meet(a: torch.Tensor, b: torch.Tensor) -> bool:

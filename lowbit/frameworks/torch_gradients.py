@@ -13,6 +13,7 @@ from lowbit.ops import Array, Op, Spec
 from lowbit.tensor import QuantizedTensor
 
 SLAB_WEIGHTS = 2**27
+GROUPED_WEIGHTS, MOST_GROUPS = 2**28, 512  # of the experts that are decoded at once. torch takes under 1024 groups.
 
 Formula = Callable[..., dict[str, Tensor]]
 
@@ -54,8 +55,9 @@ def expert_linear_backward(grad: Array, w: QuantizedTensor, experts: Array, sum_
 
 def _fill_linear_backward(backend: Any, result: Tensor, grad: Tensor, w: QuantizedTensor) -> None:
     rows = grad.reshape(math.prod(grad.shape[:-1]), w.shape[0])
-    if rows.is_cuda and math.prod(w.shape) <= SLAB_WEIGHTS:  # as in a dense layer, with no float32 copy of the result
-        torch.mm(rows, backend.dequantize(w, rows.dtype), out=result.view(len(rows), w.shape[1]))
+    # As in a dense layer, with no float32 copy of the result.
+    if (grad.is_cuda or grad.dtype == torch.float32) and math.prod(w.shape) <= SLAB_WEIGHTS:
+        torch.mm(rows, backend.dequantize(w, rows.dtype), out=result.view(rows.shape[0], w.shape[1]))
     else:
         result.copy_(_times_weights(backend, rows, w, 0).view(result.shape))
 
@@ -63,16 +65,37 @@ def _fill_linear_backward(backend: Any, result: Tensor, grad: Tensor, w: Quantiz
 def _fill_expert_linear_backward(
     backend: Any, result: Tensor, grad: Tensor, w: QuantizedTensor, experts: Tensor, sum_slots: bool
 ) -> None:
-    n_experts, _, k = w.shape
-    rows = grad.flatten(0, 1)
-    total = grad.new_zeros(len(rows), k, dtype=torch.float32)
+    n_experts, n, k = w.shape
     by_expert, order = experts.flatten().long().sort(stable=True)
-    used, counts = by_expert.unique_consecutive(return_counts=True)
-    for expert, slots in zip(used.tolist(), order.split(counts.tolist())):
-        if 0 <= expert < n_experts:
-            total[slots] = _times_weights(backend, rows[slots], *matrix_of(w, expert))
-    total = total.view(*experts.shape, k)
-    result.copy_(total.sum(1) if sum_slots else total)
+    starts = torch.searchsorted(by_expert, torch.arange(n_experts + 1, device=grad.device), out_int32=True)
+    rows, bounds = grad.flatten(0, 1).index_select(0, order), starts.tolist()
+    # torch's grouped matmul takes bfloat16 rows that are multiples of 16 bytes.
+    is_grouped = grad.dtype == torch.bfloat16 and n % 8 == k % 8 == 0 and 0 < n * k <= GROUPED_WEIGHTS
+    step = min(GROUPED_WEIGHTS // (n * k), MOST_GROUPS) if is_grouped else 1
+    products = rows.new_empty(len(rows), k, dtype=grad.dtype if is_grouped else torch.float32)
+    if bounds[-1] - bounds[0] < len(rows):  # some slots have no expert
+        products.zero_()
+    for first in range(0, n_experts, step):
+        stop = min(first + step, n_experts)
+        if bounds[first] == bounds[stop]:
+            continue
+        some = slice(bounds[first], bounds[stop])
+        if is_grouped:
+            ends = starts[first + 1 : stop + 1] - some.start
+            product = torch._grouped_mm(rows[some], _decoded_experts(backend, w, first, stop), ends)
+        else:
+            product = _times_weights(backend, rows[some], *matrix_of(w, first))
+        products.index_copy_(0, order[some], product)
+    products = products.view(*experts.shape, k)
+    result.copy_(products.sum(1) if sum_slots else products)
+
+
+def _decoded_experts(backend: Any, w: QuantizedTensor, first: int, stop: int) -> Tensor:
+    if not w.declaration.flat:
+        return backend.dequantize(w[first:stop], torch.bfloat16)
+    (matrix, _), (_, n, k) = matrix_of(w, first), w.shape
+    rows = torch.arange(first * n, stop * n, device=w.arrays["data"].device)
+    return backend.dequantize(matrix, torch.bfloat16, rows=rows).view(-1, n, k)
 
 
 def matrix_of(w: QuantizedTensor, expert: int) -> tuple[QuantizedTensor, int]:
