@@ -1,9 +1,11 @@
 """Any op on its `plain` call in bfloat16, beside a user's kernel and the read floor."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowbit import triton_kernels as tk
@@ -21,6 +23,7 @@ from lowbit.tensor import QuantizedTensor
 DEVICE = "cuda"
 ROWS = (1, 16, 64)
 SHAPES = ((4096, 4096), (14336, 4096))
+SAMPLE = 1_000_003  # a prime, so that no two rows are equal
 YOURS = "yours"
 TOLERANCE = 0.05  # of the RMS. Both have passed the suite, so this is for a fault that only a large call shows.
 
@@ -38,10 +41,17 @@ def run(options: Options) -> Iterator[Row]:
 
 def plain_call(name: str, format: str, shape: tuple[int, int], rows: int) -> tuple[dict[str, Any], str]:
     """The arguments on the GPU, and the shapes of the first two."""
-    plain, given = OPS[name].plain, Plain(Draw(0, name, format, 0), BFLOAT16, rows, shape, timed=_weights)
+    plain, given = OPS[name].plain, _Quick(Draw(0, name, format, 0), BFLOAT16, rows, shape, timed=_weights)
     assert plain is not None
     arguments = torch_dtypes(map_arrays(lambda array: to_torch(array, DEVICE), plain(given)))
     return arguments, ", ".join("×".join(map(str, leaf.shape)) for leaf in leaves(arguments)[:2])
+
+
+class _Quick(Plain):
+    """Repeats a sample, since drawing a whole cache on the host would take longer than timing it."""
+
+    def normal(self, *shape: int, dtype: Any = None) -> np.ndarray:
+        return np.resize(super().normal(min(math.prod(shape), SAMPLE), dtype=dtype), shape)
 
 
 def _weights(format: str, shape: tuple[int, ...]) -> QuantizedTensor:

@@ -52,16 +52,17 @@ PROBLEMS = (
         for group, window, soft_cap in (
             ("causal", None, None),
             ("window 4096, cap", 4096, 50),
-            ("window 1024", 1024, None),
         )
         for heads in ((32, 16, 128), (16, 8, 256))
     ),
+    *(Problem("causal, short", 16, 512, 512, *heads) for heads in ((32, 16, 128), (16, 8, 256))),
     *(
         Problem(group, *shape, None, soft_cap)
         for group, soft_cap in (("decode", None), ("decode, cap", 50))
         for shape in ((1, 1, 8192, 16, 8, 256), (1, 1, 32768, 32, 16, 128), (32, 1, 4096, 32, 16, 128))
     ),
 )
+CASES = list(dict.fromkeys(problem.group for problem in PROBLEMS))
 
 
 def run(options: Options) -> Iterator[Row]:

@@ -18,6 +18,7 @@ DEVICE = "cuda"
 TOKENS, HEADS, KV_HEADS = 131072, 32, 8
 SHAPES = ((1, 128), (16, 128), (1, 64), (1, 256))  # the sequences that share the tokens, and the head size
 TOLERANCE = 0.04  # roundings to bfloat16 of K, V, the probabilities and the result, in units of the result's RMS
+CASES = list(dict.fromkeys(cache_group(formats, dim) for _, dim in SHAPES for formats in CACHE_FORMATS))
 
 
 def run(options: Options) -> Iterator[Row]:

@@ -1,6 +1,5 @@
 """`generate` on a GGUF file, beside llama.cpp."""
 
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ from lowbit import nn
 from lowbit.bench import peer_llama_cpp
 from lowbit.bench.made_up_models import MODELS, model_file
 from lowbit.bench.results import OURS, Options, Row, WrongResult
+from lowbit.bench.timing import wall_us
 
 DEVICE = "cuda"
 BATCHES, PROMPTS = (1, 16, 64), (512, 4096)
 LARGEST_BATCH = 128  # other suites take thousands of rows, and no card holds a cache for that many sequences
-PROMPT, NEW_TOKENS, ROUNDS = 32, 256, 2
+PROMPT, NEW_TOKENS, ROUNDS = 32, 128, 2
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9}
 CHECKED_STEPS, MARGIN = 32, 1.5
 
@@ -40,8 +40,7 @@ def _measure(name: str, path: Path, batches: Sequence[int], prompts: Sequence[in
     _check(model)
     times = {f"step, batch {batch}": {OURS: _step_us(model, batch)} for batch in batches}
     if 1 in batches:
-        for case, options in (("sampling", SAMPLING), ("streaming", {"streamer": _Discarding()})):
-            times[f"step, batch 1, {case}"] = {OURS: _step_us(model, 1, **options)}
+        times["step, batch 1, sampling"] = {OURS: _step_us(model, 1, **SAMPLING)}
     times |= {f"prompt of {length}": {OURS: _call_us(model, 1, length, 1)} for length in prompts}
     del model
     torch.cuda.empty_cache()
@@ -54,7 +53,7 @@ def _measure(name: str, path: Path, batches: Sequence[int], prompts: Sequence[in
     return [Row("decode", case, name, each, weight_bytes=memory) for case, each in times.items()]
 
 
-def _prompt(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
+def prompt_of(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
     ids = torch.randint(model.config.vocab_size, (batch, length), device=DEVICE)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
@@ -63,7 +62,7 @@ def _prompt(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
 def _check(model: Any) -> None:
     """`generate` may be no further from float32 than the unfused forward pass, which only rounds in another order."""
     details = {"return_dict_in_generate": True, "output_logits": True}
-    result = model.generate(**_prompt(model, 1, PROMPT), max_new_tokens=CHECKED_STEPS, eos_token_id=None, **details)
+    result = model.generate(**prompt_of(model, 1, PROMPT), max_new_tokens=CHECKED_STEPS, eos_token_id=None, **details)
     unfused, exact = (
         model.to(dtype)(result.sequences[:, :-1], logits_to_keep=CHECKED_STEPS).logits[0].float()
         for dtype in (torch.bfloat16, torch.float32)
@@ -81,21 +80,5 @@ def _step_us(model: Any, batch: int, **options: Any) -> float:
 
 
 def _call_us(model: Any, batch: int, length: int, new_tokens: int, **options: Any) -> float:
-    """The fastest of a few calls, after one that compiles."""
-    inputs, times = _prompt(model, batch, length), []
-    for _ in range(1 + ROUNDS):
-        start = time.perf_counter()
-        ids = model.generate(**inputs, max_new_tokens=new_tokens, eos_token_id=None, **options).cpu()
-        times.append(time.perf_counter() - start)
-        assert ids.shape == (batch, length + new_tokens)
-    return min(times[1:]) * 1e6
-
-
-class _Discarding:
-    """A streamer that takes each token on the host, as one that prints must."""
-
-    def put(self, tokens: torch.Tensor) -> None:
-        tokens.tolist()
-
-    def end(self) -> None:
-        pass
+    options |= prompt_of(model, batch, length) | {"max_new_tokens": new_tokens, "eos_token_id": None}
+    return wall_us(lambda: model.generate(**options), 1, ROUNDS)

@@ -19,6 +19,7 @@ from lowbit.bench.targets import CACHE_FORMATS, cache_group
 
 DEVICE = "cuda"
 BATCH, PROMPT, NEW_TOKENS, ROUNDS = 16, 8192, 128, 2
+CASES = [cache_group(formats) for formats in CACHE_FORMATS]
 
 
 def run(options: Options) -> Iterator[Row]:

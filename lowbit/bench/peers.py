@@ -15,6 +15,7 @@ from lowbit import triton_kernels as tk
 from lowbit.bench import peer_humming, peer_vllm
 from lowbit.bench.int4 import Int4, Layer, copies_of
 from lowbit.bench.linear import PEER_TOLERANCE
+from lowbit.bench.plain_torch import expert_linear
 from lowbit.bench.results import OURS, Options, Row, counted
 from lowbit.bench.timing import device_us, require_close
 from lowbit.bench.weights import cold_copies, random_weights
@@ -25,15 +26,17 @@ EXPERTS, TOP_K, TOKENS = (128, 1536, 2048), 8, (64, 4096)
 ROUNDS, FP8_FROM = 3, 512
 FP8_TOLERANCE = 0.3  # of the unrounded product: eight times the standard deviation that rounding both operands gives
 FASTEST, DENSE = "fastest peer", "dense"
+CASES = ("linear", "experts")
 
 Timer = Callable[[], float]
 
 
 def run(options: Options) -> Iterator[Row]:
-    formats = options.formats or FORMATS
-    for shape in options.shapes or SHAPES:
-        yield from _linear(formats, shape, options.rows or ROWS)
-    if not options.shapes:
+    formats, cases = options.formats or FORMATS, options.groups or CASES
+    if "linear" in cases:
+        for shape in options.shapes or SHAPES:
+            yield from _linear(formats, shape, options.rows or ROWS)
+    if "experts" in cases and not options.shapes:
         yield from _experts(formats, options.rows or TOKENS)
 
 
@@ -70,7 +73,9 @@ def _linear_timer(name: str, layer: Layer, x: Tensor, tolerance: float) -> Timer
 def _experts(formats: Sequence[str], token_counts: Sequence[int]) -> Iterator[Row]:
     weights = Int4.random(EXPERTS, 32, DEVICE)
     dense = weights.decoded().bfloat16()
-    peers = {f"{DENSE}, with its sort": Layer(_grouped_mm, [(dense,)], dense)}
+    peers = {
+        f"{DENSE}, with its sort": Layer(lambda x, copy, experts: expert_linear(x, copy[0], experts), [(dense,)], dense)
+    }
     if peer_humming.is_installed():
         peers["Humming g32, sorted beforehand"] = peer_humming.layer(weights, [TOP_K * each for each in token_counts])
     layers = _ours(tk.expert_linear, formats, EXPERTS) | peers
@@ -91,13 +96,6 @@ def _experts_timer(name: str, layer: Layer, x: Tensor, routings: list[Tensor]) -
         require_close(name, result, expected, PEER_TOLERANCE)
     calls = [(copy, experts) for experts in routings for copy in layer.copies]
     return functools.partial(device_us, lambda call: layer.multiply(x, *call), calls, 1)
-
-
-def _grouped_mm(x: Tensor, copy: tuple[Tensor, ...], experts: Tensor) -> Tensor:
-    by_expert, order = experts.flatten().sort(stable=True)
-    ends = torch.searchsorted(by_expert, torch.arange(len(copy[0]), device=x.device), right=True, out_int32=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    return torch._grouped_mm(x.index_select(0, order // experts.shape[1]), copy[0].mT, ends).index_select(0, places)
 
 
 def _ours(op: Callable[..., Tensor], formats: Sequence[str], shape: tuple[int, ...]) -> dict[str, Layer]:

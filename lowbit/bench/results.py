@@ -20,7 +20,7 @@ class Options:
 
     Attributes:
         ggml: A folder that holds ggml's CUDA library.
-        groups: Those of the attention, cache and long_context suites.
+        groups: The cases of a suite that are not formats, such as its ops or its architectures.
         peers: Of the peers that take long to set up, only these run.
         models, llama_cpp: For `decode`: GGUF files or names of made-up models, and the folder of llama.cpp's programs.
         op, backend: For `any_op`: the op, and the module of a user's kernel for it.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from lowbit import triton_kernels as tk
+from lowbit.bench import plain_torch
 from lowbit.bench.floors import copy_us
 from lowbit.bench.results import OURS, Options, Row, counted
 from lowbit.bench.timing import copies_for, device_us, host_us, require_close
@@ -20,29 +21,11 @@ TOLERANCE = 0.04  # half a bfloat16 step at 16 times the result's RMS
 
 def run(options: Options) -> Iterator[Row]:
     for tokens in options.rows or TOKENS:
-        yield _measure(tk.tail_rope, _torch_tail_rope, tokens, *TAIL_SHAPE)
+        yield _measure(tk.tail_rope, plain_torch.tail_rope, tokens, *TAIL_SHAPE)
         for heads, dim, rope_dim in NORM_SHAPES:
             weight = 1 + 0.1 * torch.randn(dim, dtype=torch.bfloat16, device=DEVICE)
-            yield _measure(tk.rmsnorm_rope, _torch_rmsnorm_rope, tokens, heads, dim, rope_dim, weight=weight)
+            yield _measure(tk.rmsnorm_rope, plain_torch.rmsnorm_rope, tokens, heads, dim, rope_dim, weight=weight)
         torch.compiler.reset()  # or torch would stop compiling after eight shapes
-
-
-def _rotate(re: torch.Tensor, im: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor) -> list:
-    angle = positions.float()[:, None, None] * frequencies
-    return [re * angle.cos() - im * angle.sin(), re * angle.sin() + im * angle.cos()]
-
-
-def _torch_tail_rope(x: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
-    copied, tail = x.tensor_split([x.shape[-1] - 2 * len(frequencies)], dim=-1)
-    rotated = _rotate(tail[..., 0::2].float(), tail[..., 1::2].float(), positions, frequencies)
-    return torch.cat([copied, torch.stack(rotated, dim=-1).flatten(-2).to(x.dtype)], dim=-1)
-
-
-def _torch_rmsnorm_rope(
-    x: torch.Tensor, weight: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor
-) -> torch.Tensor:
-    re, im = torch.rms_norm(x.float(), weight.shape, weight.float(), 1e-6).chunk(2, dim=-1)
-    return torch.cat(_rotate(re, im, positions, frequencies), dim=-1).to(x.dtype)
 
 
 def _measure(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from lowbit import triton_kernels as tk
+from lowbit.bench import plain_torch
 from lowbit.bench.results import OURS, Options, Row
 from lowbit.bench.timing import copies_for, device_us, host_us, require_close
 
@@ -18,14 +19,10 @@ def run(options: Options) -> Iterator[Row]:
         yield _measure(*shape)
 
 
-def _torch_router(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    weights, indices = logits.float().softmax(dim=-1).topk(k)
-    return weights / weights.sum(dim=-1, keepdim=True), indices
-
-
 def _measure(rows: int, experts: int, k: int) -> Row:
     inputs = [torch.randn(rows, experts, device=DEVICE).half() for _ in range(min(128, copies_for(2 * rows * experts)))]
-    routers = {OURS: tk.softmax_topk, "eager": _torch_router, "compiled": torch.compile(_torch_router, dynamic=False)}
+    eager = plain_torch.softmax_topk
+    routers = {OURS: tk.softmax_topk, "eager": eager, "compiled": torch.compile(eager, dynamic=False)}
     logits, times = inputs[0], {}
     best = logits.topk(k).values
     for name, router in routers.items():

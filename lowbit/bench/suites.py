@@ -14,8 +14,7 @@ from lowbit.bench.targets import Case, Target
 # `compile_ahead`. The kind of GPU that one needs stands here, since a Mac cannot import those that need Triton.
 SUITES = {
     **dict.fromkeys(("linear", "experts", "dequantize", "router", "rope", "attention", "decode", "jax"), "cuda"),
-    **dict.fromkeys(("peers", "training"), "cuda"),
-    **dict.fromkeys(("cache", "long_context"), "cuda"),
+    **dict.fromkeys(("ops", "models", "peers", "training", "cache", "long_context"), "cuda"),
     "metal": "mps",
 }
 ON_REQUEST = ("jax", "peers", "training")  # they need packages that lowbit does not install, or a large card
@@ -31,6 +30,10 @@ class Job(NamedTuple):
 
     def run(self) -> Iterator[Row]:
         return _module(self.suite).run(self.options)
+
+    def cases(self) -> Sequence[str]:
+        """What `Options.groups` may name."""
+        return getattr(_module(self.suite), "CASES", ())
 
     def first_calls(self) -> list[Any]:
         return list(getattr(_module(self.suite), "first_calls", lambda _: ())(self.options))

@@ -1,4 +1,4 @@
-"""The one method behind every CUDA figure."""
+"""The methods behind every CUDA figure."""
 
 import statistics
 import time
@@ -56,6 +56,29 @@ def host_us(call: Callable[[], Any], calls: int = 20) -> float:
         times.append((time.perf_counter() - start) / calls * 1e6)
     torch.cuda.synchronize()
     return statistics.median(times)
+
+
+def wall_us(
+    call: Callable[[], Any], calls: int = 30, rounds: int = 3, wait: Callable[[Any], Any] | None = None
+) -> float:
+    """Microseconds per call on the host's clock, until the GPU is done. The fastest round counts, after one call."""
+    times = []
+    for count in (1, *[calls] * rounds):
+        start = time.perf_counter()
+        for _ in range(count):
+            result = call()
+        if wait is not None:
+            wait(result)
+        elif torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / count * 1e6)
+    return min(times[1:])
+
+
+def require_near(name: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """For two results that both round on the way. Their difference is at most `tolerance` of the expected norm."""
+    if not (error := (result.float() - expected).norm() / expected.float().norm()) <= tolerance:
+        raise WrongResult(f"{name} gave a wrong result: it is off by {error:.2g} of its norm.")
 
 
 def require_close(name: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:

@@ -34,6 +34,7 @@ PLOTTED_TARGETS = ("q5_k", "nf4")  # the other formats have two points each
 _MODEL_HELP = (
     "For decode, long_context and training: a GGUF file, or random weights in the shapes of llama-3-8b and others."
 )
+_CASE_HELP = "Only this case of one suite: an op of ops or jax, an architecture of models, or as its table names it."
 
 
 def bench(
@@ -41,6 +42,7 @@ def bench(
     format: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Weight formats, such as q5_k,nf4.")] = None,
     rows: Annotated[list[str] | None, typer.Option(metavar="M", help="Rows of x, such as 1,16.")] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Weight shapes, such as 4096x4096.")] = None,
+    case: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_CASE_HELP)] = None,
     op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Check and time these ops, not a suite.")] = None,
     backend: Annotated[str | None, typer.Option(metavar="FILE.py", help="Check your kernels, then time them.")] = None,
     plugin: Plugins = None,
@@ -61,6 +63,9 @@ def bench(
     plugins = load_plugins(plugin)
     suites, formats = choices("--suite", suite, SUITES), choices("--format", format, FORMATS)
     options = Options(formats, [*map(_rows, items(rows))], [_shape(text, formats) for text in items(shape)], ggml)
+    if case and len(suites) != 1:
+        refuse("--case names the cases of one suite, so it needs exactly one --suite.")
+    options = replace(options, groups=case or ())
     if model or llama_cpp:
         options, suites = _for_decode(options, model or [], llama_cpp), suites or ["decode"]
     if targets and (suite or format or rows or shape):
@@ -92,6 +97,9 @@ def bench(
     else:
         usual = [name for name in SUITES if SUITES[name] == device and name not in ON_REQUEST]
         jobs = [Job(name, options) for name in suites or usual]
+        for name in case or ():
+            if name not in (known := jobs[0].cases()):
+                refuse(f"--case is {name!r}, but the {suites[0]} suite has {'; '.join(known) or 'no named cases'}.")
 
     def judge(results: Sequence[Row]) -> list[verdicts.Verdict]:
         return [verdicts.judge(target, results, limits) for target in TARGETS]

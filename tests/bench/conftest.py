@@ -9,12 +9,15 @@ import torch
 def cpu_as_gpu(monkeypatch):
     """Runs the CUDA suites on tiny shapes through the interpreter. Every call takes 1 µs, and nothing is compiled."""
     names = ("linear", "experts", "dequantize", "router", "rope", "attention", "floors", "weights", "any_op")
-    modules = {name: importlib.import_module(f"lowbit.bench.{name}") for name in (*names, "cache")}
+    modules = {
+        name: importlib.import_module(f"lowbit.bench.{name}") for name in (*names, "cache", "ops", "jax", "models")
+    }
     attention = modules["attention"]
     everywhere = {
         "DEVICE": "cpu",
         "copies_for": lambda nbytes: 1,
         "device_us": lambda call, inputs, calls=1: (call(inputs[0]), 1.0)[1],
+        "wall_us": lambda call, *_, **__: (call(), 1.0)[1],
         "host_us": lambda call, calls=1: (call(), 1.0)[1],
     }
     for module in modules.values():
@@ -32,6 +35,8 @@ def cpu_as_gpu(monkeypatch):
         "rope": {"TAIL_SHAPE": (1, 16, 8), "NORM_SHAPES": [(1, 16, 16)]},
         "attention": {"PROBLEMS": list(dict.fromkeys(small)), "sdpa_kernel": lambda _: contextlib.nullcontext()},
         "cache": {"TOKENS": 64, "HEADS": 1, "KV_HEADS": 1, "SHAPES": [(1, 128), (1, 64), (1, 256)]},
+        "ops": {"LAYERS": 1},
+        "models": {"PROMPT": 2, "NEW_TOKENS": 1, "BATCH": 2, "TRAINED_TOKENS": 2},
         "floors": {"LONG_READ_BYTES": 64, "LARGE_MATRIX_SIZE": 8},
     }
     for name, values in sizes.items():

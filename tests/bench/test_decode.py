@@ -40,7 +40,6 @@ def test_each_case_stands_beside_llama_cpps_fastest_run(tmp_path):
         "step, batch 1": 4,
         "step, batch 2": 125_000,
         "step, batch 1, sampling": None,
-        "step, batch 1, streaming": None,
         "prompt of 129": 8,
     }
 

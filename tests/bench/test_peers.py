@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lowbit.bench import int4, made_up_models, peer_humming, peer_vllm, peers, training
+from lowbit.bench import decode, int4, made_up_models, peer_humming, peer_vllm, peers, training
 from lowbit.bench.results import OURS, Options, WrongResult
 
 
@@ -42,7 +42,7 @@ def test_a_peer_with_a_wrong_result_is_not_timed(small, monkeypatch):
 
 def test_training_is_timed_beside_the_dense_model(monkeypatch):
     monkeypatch.setattr(training, "DEVICE", "cpu")
-    monkeypatch.setattr(training, "ROUNDS", 1)
+    monkeypatch.setattr(decode, "DEVICE", "cpu")
     monkeypatch.setitem(made_up_models.MODELS, "tiny", made_up_models.Shapes("llama", 1, 256, 256, 4, 2, 64, 64, False))
     [row] = training.run(Options(rows=[8], models=["tiny"]))
     assert (row.group, list(row.device_us)) == ("8 tokens", [OURS, "dense"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from lowbit.bench import compile_ahead, linear, metal, peer_bitsandbytes, peer_ggml, router
+from lowbit.bench import compile_ahead, linear, metal, peer_bitsandbytes, peer_ggml, plain_torch
 from lowbit.bench.results import Options, Row
 from lowbit.bench.suites import SUITES, Job, jobs_for
 from lowbit.bench.targets import TARGETS
@@ -59,7 +59,7 @@ def test_the_suites_give_what_the_targets_ask_for(run_targets, tmp_path):
 
 
 def test_a_wrong_result_costs_only_its_own_targets(run_targets, monkeypatch):
-    monkeypatch.setattr(router, "_torch_router", lambda logits, k: (torch.zeros(1, k), logits.topk(k).indices))
+    monkeypatch.setattr(plain_torch, "softmax_topk", lambda logits, k: (torch.zeros(1, k), logits.topk(k).indices))
     targets = [next(t for t in TARGETS if t.op == op and t.rows == (1,)) for op in ("softmax_topk", "tail_rope")]
     result, report = run_targets(targets)
     assert result.exit_code == 1

@@ -21,6 +21,7 @@ def bench(*arguments):
         (["--model", "absent.gguf"], "must be a GGUF file or one of llama-3-8b"),
         (["--llama-cpp", "."], "does not hold llama-bench"),
         (["--plot", "speed.gif"], "must end in .png"),
+        (["--case", "linear"], "needs exactly one --suite"),
         (["--targets", "--rows", "1"], "--targets has its own cases"),
         (["--plot", "speed.png", "--suite", "rope"], "--plot draws the linear suite"),
     ],
