@@ -53,10 +53,14 @@ def expert_linear_backward(grad: Array, w: QuantizedTensor, experts: Array, sum_
     return Spec((*grad.shape[: 1 if sum_slots else 2], w.shape[2]), grad.dtype)
 
 
+def is_one_matmul(grad: Tensor, w: QuantizedTensor) -> bool:
+    """Whether `linear_backward` runs as in a dense layer, with no slabs and no float32 copy of the result."""
+    return (grad.is_cuda or grad.dtype == torch.float32) and math.prod(w.shape) <= SLAB_WEIGHTS
+
+
 def _fill_linear_backward(backend: Any, result: Tensor, grad: Tensor, w: QuantizedTensor) -> None:
     rows = grad.reshape(math.prod(grad.shape[:-1]), w.shape[0])
-    # As in a dense layer, with no float32 copy of the result.
-    if (grad.is_cuda or grad.dtype == torch.float32) and math.prod(w.shape) <= SLAB_WEIGHTS:
+    if is_one_matmul(grad, w):
         torch.mm(rows, backend.dequantize(w, rows.dtype), out=result.view(rows.shape[0], w.shape[1]))
     else:
         result.copy_(_times_weights(backend, rows, w, 0).view(result.shape))

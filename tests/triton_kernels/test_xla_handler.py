@@ -1,7 +1,9 @@
 """What the handler passes to the CUDA driver, which is a stub here."""
 
 import ctypes
+import re
 import struct
+import uuid
 from ctypes import POINTER, c_int, c_uint32, c_uint64, c_void_p
 
 import jax
@@ -77,10 +79,12 @@ def total(y, x):
     tl.store(y, tl.sum(tl.load(x + tl.arange(0, 1024))))
 
 
-def test_a_little_shared_memory_is_made_static():
+def test_a_little_shared_memory_is_made_static_whichever_ptxas_came_first(monkeypatch):
     plan = Plan(H100)
     plan.launch(total, (1,), plan.empty([1], "float32"), plan.empty([1024], "float32"))
     compiled = triton_private.bind_launch(plan.steps[0], plan).compiled
+    monkeypatch.setitem(compiled.asm, "ptx", re.sub(r"\.version \S+", ".version 99.0", compiled.asm["ptx"]))
+    monkeypatch.setattr(compiled, "hash", uuid.uuid4().hex)  # so that nothing is found in the cache
     cubin, dynamic = triton_private.with_static_shared(compiled)
     assert compiled.metadata.shared > dynamic == 0 and cubin != compiled.kernel
 

@@ -13,6 +13,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 from triton.backends.nvidia import driver
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -135,6 +136,9 @@ def with_static_shared(compiled: Any) -> tuple[bytes, int]:
             ptx.replace(dynamic[0], f".shared .align 1024 .b8 global_smem[{metadata.shared}];"),
             metadata.target.arch,
         )
+        # The cached PTX may be from a process in which torch.compile had switched Triton to a newer ptxas.
+        version = nvidia.get_ptx_version_from_options(metadata, capability)
+        ptx = re.sub(r"\.version \d+\.\d+", f".version {version // 10}.{version % 10}", ptx)
         path = cache.put(_backend(capability).make_cubin(ptx, {}, metadata, capability), name)
     return Path(path).read_bytes(), 0
 
