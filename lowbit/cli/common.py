@@ -82,7 +82,8 @@ def choices(option: str, given: list[str] | None, valid: Collection[str]) -> lis
     names = [name.lower() for name in items(given)]
     for name in names:
         if name not in valid:
-            refuse(f"{option} is {name!r}, but must be one of {', '.join(valid)}.")
+            own = " For one of your own, pass its file as --plugin." if option in ("--format", "--op") else ""
+            refuse(f"{option} is {name!r}, but must be one of {', '.join(valid)}.{own}")
     return list(dict.fromkeys(names))
 
 

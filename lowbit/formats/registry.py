@@ -70,7 +70,10 @@ def find_format(name: object, context: str) -> BlockFormat:
             f"{preset[1]}, or let `lowbit quantize --bits` choose a mix."
         )
     if name.lower() not in FORMATS:
-        raise ValueError(f"{context}: format is {name!r}, but must be one of {', '.join(FORMATS)}, or their like.")
+        raise ValueError(
+            f"{context}: format is {name!r}, but must be one of {', '.join(FORMATS)}, or a variant such as int3_g32. "
+            "For a format of your own, import its file first, or pass it to a command as --plugin."
+        )
     return FORMATS[name.lower()]
 
 

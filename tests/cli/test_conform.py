@@ -58,6 +58,7 @@ def test_a_run_in_which_every_case_is_skipped_does_not_pass():
     [
         (["--op", "gemm"], "--op is 'gemm', but must be one of a"),
         (["--format", "q7_k"], "--format is 'q7_k', but must be one of q4_0,"),
+        (["--format", "mine"], "pass its file as --plugin"),
         (["--backend", "cuda"], "ref, triton"),
         (["--cases", "0"], "--cases"),
         (["--profile", "huge"], "must be one of quick, full, soak, large"),
