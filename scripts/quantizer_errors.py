@@ -1,4 +1,4 @@
-"""Print the table in docs/reference/formats.md: lowbit's quantisation errors beside ggml's, on a real model."""
+"""Print lowbit's quantisation errors beside ggml's on a real model, as in docs/reference/formats.md."""
 
 import argparse
 import ctypes
