@@ -62,9 +62,10 @@ def from_pretrained(
         and path.is_dir()
         and not ((path / "config.json").is_file() and any(path.glob("*.safetensors")))
     ):
-        raise FileNotFoundError(
-            f"{path_or_hub_id}: it lacks config.json or safetensors files. For GGUF, pass gguf_file."
-        )
+        advice = "For GGUF, pass gguf_file."
+        if (path / "adapter_config.json").is_file():
+            advice = "It holds adapters: load their base model, and pass both to peft.PeftModel.from_pretrained."
+        raise FileNotFoundError(f"{path_or_hub_id}: it lacks config.json or safetensors files. {advice}")
     if not is_safetensors(path):
         return load_model(ModelFile(path), options)
     file = CheckpointFile(path)

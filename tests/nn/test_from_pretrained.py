@@ -208,6 +208,12 @@ def test_only_the_files_that_are_needed_come_from_the_hub(tmp_path, monkeypatch,
     assert fetched == [listing[:2], ["m[1].gguf"], listing[-2:], ["m[1].gguf"]]
 
 
+def test_a_folder_of_adapters_is_named_as_such(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match="It holds adapters"):
+        lowbit.nn.from_pretrained(tmp_path)
+
+
 def test_the_tokenizer_of_a_checkpoint_loads_from_the_same_path_as_its_model(tmp_path):
     quantized(tmp_path, "llama", ACT_ORDER)
     with pytest.raises(ValueError, match="holds no tokenizer"):

@@ -79,7 +79,7 @@ def pretrained_tokenizer(source: Any, revision: str | None = None) -> Any:
     from transformers.utils import has_file
 
     if Path(source).is_dir() and not any(Path(source).glob("tokenizer*")):
-        raise ValueError(f"{source} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
+        raise ValueError(f"{source} holds no tokenizer. Save the original model's there, or pass it as tokenizer=.")
     kind = PreTrainedTokenizerFast if has_file(source, "tokenizer.json", revision=revision) else AutoTokenizer
     return kind.from_pretrained(source, revision=revision)
 
