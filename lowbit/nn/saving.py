@@ -202,5 +202,6 @@ def _pack_skeleton(model: Any, checkpoint: _Checkpoint) -> None:
         if name in used and owner not in used:
             raise ValueError(f"from_pretrained: {name} is saved as {owner}, which {type(model).__name__} lacks.")
     markers = {_dense_key(model, name).removeprefix(f"{prefix}.") for name in layers}
-    ignored = (rf"(^|\.){re.escape(marker)}$" for marker in markers)
+    # transformers tries every pattern on every key, so one pattern serves all the layers of a stack.
+    ignored = (r"(^|\.)" + r"\d+".join(map(re.escape, re.split(r"\d+", marker))) + "$" for marker in markers)
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
