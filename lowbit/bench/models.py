@@ -5,8 +5,9 @@ Each model has a few layers of a well-known one's widths, and random weights.
 
 import copy
 import functools
+import itertools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from lowbit.bench.timing import require_near, wall_us
 from lowbit.bench.training import TOLERANCE, training_step
 
 DEVICE = "cuda"
-FORMAT, PROMPT, NEW_TOKENS, BATCH, TRAINED_TOKENS = "q4_0", 700, 24, 5, 1500
+FORMAT, SHORT_PROMPT, TOKENS, NEW_TOKENS = "q4_0", 40, 1500, 24
 DENSE = "dense"
 SHARED: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 32000, "pad_token_id": 0}
 
@@ -39,7 +40,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 CASES = list(ARCHITECTURES)
 
-Task = Callable[[Any], float]
+Times = Iterator[tuple[str, dict[str, float]]]
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -53,44 +54,39 @@ def run(options: Options) -> Iterator[Row]:
         format = (options.formats or [FORMAT])[0]
         nn.quantize_model(packed, dict.fromkeys(("*embed_tokens", "*_proj", "lm_head"), format))
         models = {OURS: packed, DENSE: nn.dequantize_model(copy.deepcopy(packed))}
-        times = _common_times(models) | (_other_times(models) if name == CASES[0] else {})
-        yield from (Row("models", task, name, each, format=format) for task, each in times.items())
+        times = itertools.chain(_common_times(models), _other_times(models) if name == CASES[0] else ())
+        yield from (Row("models", task, name, each, format=format) for task, each in times)
 
 
-def _common_times(models: dict[str, Any]) -> dict[str, dict[str, float]]:
-    tasks: dict[str, Task] = {
-        "prompt": lambda model: _generate_us(model, 1, PROMPT, 1),
-        "generate, batch 1": _generate_us,
-        f"generate, batch {BATCH}": lambda model: _generate_us(model, BATCH),
-    }
-    times = {task: {side: measure(model) for side, model in models.items()} for task, measure in tasks.items()}
-    ids = prompt_of(models[OURS], 1, TRAINED_TOKENS)["input_ids"]
+def _common_times(models: dict[str, Any]) -> Times:
+    yield "prompt", {side: _generate_us(model, TOKENS, 1) for side, model in models.items()}
+    yield "generate", {side: _generate_us(model, SHORT_PROMPT, NEW_TOKENS) for side, model in models.items()}
+    ids = prompt_of(models[OURS], 1, TOKENS)["input_ids"]
     steps = {side: training_step(model, ids) for side, model in models.items()}
     require_near("training", steps[OURS](), steps[DENSE](), TOLERANCE)
-    return times | {"training": {side: wall_us(step, 1) for side, step in steps.items()}}
+    yield "training", {side: wall_us(step, 1) for side, step in steps.items()}
 
 
-def _other_times(models: dict[str, Any]) -> dict[str, dict[str, float]]:
+def _other_times(models: dict[str, Any]) -> Times:
     """Of what does not depend on the architecture."""
-    packed, dense = models.values()
-    exact_us, cache = _generate_us(dense), functools.partial(nn.PackedCache, dense.config)
-    times = {
-        "beam search": {side: _generate_us(model, num_beams=4) for side, model in models.items()},
-        "generate with a PackedCache": {OURS: _generate_us(packed, cache=cache), DENSE: exact_us},
-        "the same on the dense model": {OURS: _generate_us(dense, cache=cache), DENSE: exact_us},
-    }
+    generate_us = functools.partial(_generate_us, length=SHORT_PROMPT, new_tokens=NEW_TOKENS)
+    yield "beam search", {side: generate_us(model, num_beams=4) for side, model in models.items()}
+    exact_us = generate_us(models[DENSE])
+    for task, side in {"generate with a PackedCache": OURS, "the dense model with a PackedCache": DENSE}.items():
+        yield task, {OURS: generate_us(models[side], packs_cache=True), DENSE: exact_us}
     with tempfile.TemporaryDirectory() as temporary:
         folders = {side: Path(temporary, side) for side in models}
         loaders = {OURS: nn.from_pretrained, DENSE: AutoModelForCausalLM.from_pretrained}
         saves = {side: functools.partial(model.save_pretrained, folders[side]) for side, model in models.items()}
         loads = {side: functools.partial(load, folders[side], device_map=DEVICE) for side, load in loaders.items()}
         for task, calls in {"save_pretrained": saves, "from_pretrained": loads}.items():
-            times[task] = {side: wall_us(call, 1, rounds=1) for side, call in calls.items()}
-    return times
+            yield task, {side: wall_us(call, 1, rounds=1) for side, call in calls.items()}
 
 
-def _generate_us(
-    model: Any, batch: int = 1, length: int = 40, new_tokens: int = 0, cache: Any = lambda: None, **options: Any
-) -> float:
-    options |= prompt_of(model, batch, length) | {"max_new_tokens": new_tokens or NEW_TOKENS, "eos_token_id": None}
-    return wall_us(lambda: model.generate(**options, past_key_values=cache()), 1)
+def _generate_us(model: Any, length: int, new_tokens: int, packs_cache: bool = False, **options: Any) -> float:
+    options |= prompt_of(model, 1, length) | {"max_new_tokens": new_tokens, "eos_token_id": None}
+
+    def generate() -> Any:
+        return model.generate(**options, **{"past_key_values": nn.PackedCache(model.config)} if packs_cache else {})
+
+    return wall_us(generate, 1, rounds=2)

@@ -17,7 +17,8 @@ SUITES = {
     **dict.fromkeys(("ops", "models", "peers", "training", "cache", "long_context"), "cuda"),
     "metal": "mps",
 }
-ON_REQUEST = ("jax", "peers", "training")  # they need packages that lowbit does not install, or a large card
+# These need packages that lowbit does not install, a large card, or minutes of compiling.
+ON_REQUEST = ("jax", "peers", "training", "ops", "models")
 
 _SUITE_OF = {"expert_linear": "experts", "softmax_topk": "router", "tail_rope": "rope", "rmsnorm_rope": "rope"}
 _SUITE_OF["paged_attention"] = "cache"

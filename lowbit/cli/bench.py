@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -38,6 +39,7 @@ _CASE_HELP = "Only this case of one suite: an op of ops or jax, an architecture 
 
 
 def bench(
+    context: typer.Context,
     suite: Annotated[list[str] | None, typer.Option(metavar="NAME", help=f"Only these of {', '.join(SUITES)}.")] = None,
     format: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Weight formats, such as q5_k,nf4.")] = None,
     rows: Annotated[list[str] | None, typer.Option(metavar="M", help="Rows of x, such as 1,16.")] = None,
@@ -46,6 +48,7 @@ def bench(
     op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Check and time these ops, not a suite.")] = None,
     backend: Annotated[str | None, typer.Option(metavar="FILE.py", help="Check your kernels, then time them.")] = None,
     plugin: Plugins = None,
+    like: Annotated[str | None, typer.Option(metavar="sm_86", help="Run an older card's kernels on this one.")] = None,
     targets: Annotated[bool, typer.Option("--targets", help="Time the cases of the targets, and judge them.")] = False,
     ggml: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that holds libggml-cuda.so.")] = None,
     model: Annotated[list[str] | None, typer.Option(metavar="FILE", help=_MODEL_HELP)] = None,
@@ -88,6 +91,9 @@ def bench(
 
     device = _device([*suites, *(["linear"] if plot or targets or op or backend else [])])
     versions = _versions(ggml)
+    if like is not None:
+        context.with_resource(_as_older_card(like, suites, is_checked=bool(targets or op or backend)))
+        versions["kernels for"] = like
     say(", ".join(f"{name} {version}" for name, version in versions.items()))
     if targets:
         jobs = jobs_for(TARGETS, ggml, llama_cpp)
@@ -148,6 +154,17 @@ def _device(suites: Sequence[str]) -> str:
         if SUITES[name] != device:
             refuse(f"the {name} suite runs on {SUITES[name]}, but this machine has {device}.")
     return device
+
+
+def _as_older_card(name: str, suites: Sequence[str], is_checked: bool) -> AbstractContextManager[None]:
+    if is_checked or not suites or "metal" in suites:
+        refuse("--like needs a --suite for NVIDIA GPUs, and takes no --targets, --op or --backend.")
+    from lowbit.triton_kernels.launch import CARDS, overriding
+
+    older = {key: card for key, card in CARDS.items() if card.capability < 90}
+    if name not in older:
+        refuse(f"--like is {name!r}, but must be one of {', '.join(older)}.")
+    return overriding(like=older[name])
 
 
 def _versions(ggml: Path | None) -> dict[str, str]:

@@ -36,7 +36,7 @@ def cpu_as_gpu(monkeypatch):
         "attention": {"PROBLEMS": list(dict.fromkeys(small)), "sdpa_kernel": lambda _: contextlib.nullcontext()},
         "cache": {"TOKENS": 64, "HEADS": 1, "KV_HEADS": 1, "SHAPES": [(1, 128), (1, 64), (1, 256)]},
         "ops": {"LAYERS": 1},
-        "models": {"PROMPT": 2, "NEW_TOKENS": 1, "BATCH": 2, "TRAINED_TOKENS": 2},
+        "models": {"SHORT_PROMPT": 2, "TOKENS": 2, "NEW_TOKENS": 1},
         "floors": {"LONG_READ_BYTES": 64, "LARGE_MATRIX_SIZE": 8},
     }
     for name, values in sizes.items():

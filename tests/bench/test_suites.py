@@ -14,6 +14,7 @@ from lowbit.bench.suites import SUITES, Job, jobs_for
 from lowbit.bench.targets import TARGETS
 from lowbit.cli import app
 from lowbit.triton_kernels.launch import H100
+from lowbit.triton_kernels.runtime.plan import OVERRIDES
 
 COMMAND = sys.modules["lowbit.cli.bench"]
 
@@ -72,6 +73,16 @@ def test_ggmls_result_is_checked_and_its_time_is_kept(cpu_as_gpu, monkeypatch, t
     monkeypatch.setattr(peer_ggml, "time_linear", lambda _, x, w: (7.0, x @ linear.tk.dequantize(w).numpy().T))
     [row] = linear.run(Options(["q4_0"], [1], ggml=tmp_path))
     assert row.device_us["ggml"] == 7.0
+
+
+def test_a_suite_runs_an_older_cards_kernels_when_asked(monkeypatch):
+    seen = []
+    monkeypatch.setattr(COMMAND, "_device", lambda suites: "cuda")
+    monkeypatch.setattr(linear, "run", lambda options: seen.append(OVERRIDES.get().like.capability) or [])
+    codes = [
+        CliRunner().invoke(app, ["bench", "--suite=linear", f"--like={sm}"]).exit_code for sm in ("sm_86", "sm_90")
+    ]
+    assert (codes, seen, OVERRIDES.get().like) == ([0, 2], [86], None)
 
 
 def test_compiling_ahead_fills_the_disk_cache(monkeypatch, tmp_path):
