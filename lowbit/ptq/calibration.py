@@ -78,7 +78,7 @@ def _sweep(runner: Blockwise, windows: Sequence[Tensor], track: Track) -> Iterat
         for index in track(range(len(runner.blocks)), "Running the dense model"):
             inputs.append([states.detach().to("cpu", torch.bfloat16) for states in hidden])
             hidden = runner.through(index, hidden, calls)
-        random = torch.Generator(runner.device).manual_seed(0)
+        random = torch.Generator().manual_seed(0)  # on the host, so that every device draws the same labels
         gradients = [_sampled_gradient(runner, *pair, random) for pair in zip(windows, hidden)]
         del hidden
 
@@ -109,7 +109,7 @@ def _sampled_gradient(runner: Blockwise, window: Tensor, hidden: Tensor, random:
     errors = logits.detach().softmax(-1)
     if not errors.isfinite().all():
         raise ValueError("Calibration: the model's logits hold NaNs or Infs.")
-    draws = torch.rand(len(errors), 1, generator=random, device=errors.device)
+    draws = torch.rand(len(errors), 1, generator=random).to(errors.device)
     labels = torch.searchsorted(errors.cumsum(-1), draws).clamp(max=errors.shape[1] - 1)
     errors.scatter_add_(1, labels, -torch.ones_like(draws))
     return torch.autograd.grad(logits, hidden, errors)[0]

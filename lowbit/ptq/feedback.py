@@ -1,5 +1,6 @@
 """Error feedback, as in GPTQ: each column's rounding error is made up for by the columns that are rounded after it."""
 
+import functools
 import math
 
 import jax
@@ -15,6 +16,8 @@ from lowbit.ref.quantizers.levels import Levels
 from lowbit.tensor import QuantizedTensor
 
 PANEL = 32  # columns. Errors cross from earlier panels in one matmul.
+
+_exactly = functools.partial(jnp.matmul, precision="highest")  # on a GPU, JAX would round the operands to TF32
 
 
 def takes_feedback(format: BlockFormat) -> bool:
@@ -46,12 +49,12 @@ def with_feedback(
 
         def round_column(own_errors: Array, column: tuple[Array, ...]) -> tuple[Array, Array]:
             index, own_carry, earlier, exact, scale, offset = column
-            target = exact + earlier + own_carry @ own_errors
+            target = exact + earlier + _exactly(own_carry, own_errors)
             level = levels.nearest(jnp.clip(jnp.where(scale == 0, 0, (target - offset) / scale), lowest, highest))
             return own_errors.at[index].set(exact - (scale * level + offset)), level
 
         within = lax.dynamic_slice_in_dim(carried, first, size, axis=1)
-        steps = jnp.arange(size), within, carried @ errors, *columns
+        steps = jnp.arange(size), within, _exactly(carried, errors), *columns
         own_errors, chosen = lax.scan(round_column, jnp.zeros((size, n)), steps)
         return lax.dynamic_update_slice_in_dim(errors, own_errors, first, axis=0), chosen
 
