@@ -9,7 +9,6 @@ import transformers
 from test_generate import DETAILS, ordinary, spying
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-from lowbit import metal_kernels as mk
 from lowbit import nn
 from lowbit.nn.caching import cache as caching
 from lowbit.nn.caching import pool
@@ -40,7 +39,8 @@ def packed(model, **options):
 
 class Rounding(DynamicCache):
     def update(self, keys, values, *arguments, **named):
-        keys, values = (mk.dequantize(mk.quantize(x, name)) for x, name in ((keys, "q8_0"), (values, "q4_0")))
+        ops = pytest.importorskip("lowbit.triton_kernels" if keys.is_cuda else "lowbit.metal_kernels")
+        keys, values = (ops.dequantize(ops.quantize(x, name)) for x, name in ((keys, "q8_0"), (values, "q4_0")))
         return super().update(keys, values, *arguments, **named)
 
 

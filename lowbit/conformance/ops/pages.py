@@ -79,10 +79,10 @@ def write_cases(draw: Draw) -> Arguments:
     batch, seq, heads = draw.in_turn((2, 9, 3), (3, 8, 1), (3, 12, 1))
     spoilt, columns = draw.in_turn(True, False, False), 1 if slot_type == np.int8 else 2
     if draw.seldom(12):
-        batch, seq, heads = draw.one_of((0, seq, heads), (batch, 0, heads), (batch, seq, 0))
+        batch, seq, heads = draw.one_of((0, seq, heads), (batch, 0, heads), (batch, seq, 0), (1, 1, heads))
     table = _table(draw, batch, columns, holes=0)
     # The "broadcast" layout repeats the first row, and tokens must not then share a place.
-    table[:1] = draw.in_turn(-1, table.size + 1, *FAR_PAGES)
+    table[: int(batch > 1)] = draw.in_turn(-1, table.size + 1, *FAR_PAGES)
     slots = draw.random.random((batch, columns * PAGE_TOKENS)).argsort(axis=1)[:, :seq]
     slots[-1:, 1:].flat[: 1 + len(far)] = [columns * PAGE_TOKENS, *far]
     slots = slots.astype(slot_type)
