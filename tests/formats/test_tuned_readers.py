@@ -12,7 +12,7 @@ tk = pytest.importorskip("lowbit.triton_kernels")
 formats = pytest.importorskip("lowbit.triton_kernels.formats")
 tuned = formats.tuned
 
-USERS = ("q5_0", "q8_0", "q4_k", "mxfp4", "iq1_m", "iq2_xs", "iq3_s", "q2_0", "uint4_g128", "fp8_channel")
+USERS = ("q5_0", "q8_0", "q4_k", "mxfp4", "nvfp4", "iq1_m", "iq2_xs", "iq3_s", "q2_0", "uint4_g128", "fp8_channel")
 
 
 def readers_of(name):

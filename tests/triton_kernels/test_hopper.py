@@ -56,6 +56,32 @@ def test_rings_wrap_ctas_persist_and_splits_are_added(monkeypatch, format, m, n,
         assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
 
 
+@pytest.mark.parametrize(
+    ("format", "m", "n", "k", "tile"),
+    [
+        ("q4_k", 150, 5, 1280, (160, 128)),  # one tile, cut twice
+        ("nf4", 130, 130, 768, (128, 128)),  # four tiles on three CTAs
+        ("q4_0", 17, 400, 512, (128, 64)),  # a whole turn comes first
+        ("q8_0", 40, 70, 1824, (64, 64)),  # units of two spans, and a last one of two and a half
+    ],
+)
+def test_stream_k_covers_every_span_once(monkeypatch, format, m, n, k, tile):
+    monkeypatch.setattr(costs, "estimates", lambda _: [costs.Estimate(0, "staged", *tile, streams=True)])
+    w, (x, columns) = random_weights(format, (n, k), "cpu"), picked_columns(m, k, torch.float16)
+    with overriding(weights=2**26):
+        assert torch.equal(tk.linear(x, w), tk.dequantize(w, torch.float16).T[columns])
+
+
+@pytest.mark.parametrize("kernel", ["clustered", "staged", "tiled"])
+@pytest.mark.parametrize("format", ["fp8_channel", "nvfp4_global"])
+def test_a_small_row_scale_makes_no_weight_subnormal(format, kernel):
+    w = random_weights(format, (19, 256), "cpu")
+    w.arrays[w.declaration.side_arrays["scale"].name].mul_(2**-14)
+    x, columns = picked_columns(17, 256, torch.float16)
+    with overriding(kernel=kernel):
+        assert torch.equal(tk.linear(2**12 * x, w), (2**12 * tk.dequantize(w)).half().T[columns])
+
+
 def test_an_experts_last_tile_shrinks_to_fit():
     w, counts = random_weights("q4_0", (3, 8, 288), "cpu"), torch.tensor([161, 32, 65, 3])
     experts = torch.arange(4).repeat_interleave(counts)[torch.randperm(261, generator=torch.manual_seed(0))]
@@ -69,7 +95,7 @@ def test_every_estimate_is_of_a_kernel_that_fits(pitch):
     for m, n, k in itertools.product((17, 300, 5000), (1, 4096, 2**17), (32, 4096)):
         found = [each for each in costs.estimates(costs.Product(H100, m, n, k, pitch, 1)) if each.kernel == "staged"]
         assert found
-        for _, _, tokens, rows, splits in found:
+        for _, _, tokens, rows, splits, _ in found:
             assert staged.shared_bytes(staged.tile_for(90, tokens, rows), tokens, rows, pitch) <= H100.shared_memory
             assert splits <= min(-(-k // 256), cluster.MAX_SUMS)
 

@@ -11,7 +11,7 @@ from lowbit.bench.timing import require_close
 from lowbit.bench.weights import random_weights
 from lowbit.conformance import assert_conforms
 from lowbit.triton_kernels.launch import A100, overriding
-from lowbit.triton_kernels.matmul import clustered, slabs
+from lowbit.triton_kernels.matmul import clustered, costs, slabs
 
 pytestmark = pytest.mark.gpu
 MATMULS = SimpleNamespace(linear=tk.linear, expert_linear=tk.expert_linear, DEVICE="cuda")
@@ -74,6 +74,22 @@ def test_the_k_slices_that_long_rows_get_conform_on_short_ones(monkeypatch, form
 
     monkeypatch.setattr(clustered, "_divide", divide)
     assert_conforms(MATMULS, format=format, cases=30, failures=None)
+
+
+@pytest.mark.parametrize("tile", costs.STREAMED_SHAPES, ids=str)
+def test_stream_k_is_exact_while_another_stream_takes_sms(monkeypatch, tile):
+    """Each row of x picks one column of w, so a span that is lost, added twice or read too early shows."""
+    monkeypatch.setattr(costs, "estimates", lambda _: [costs.Estimate(0, "staged", *tile, streams=True)])
+    for m, n, k in (300, 11008, 4096), (700, 5760, 2816), (150, 1024, 8192), (2000, 8192, 1024):
+        w, columns = random_weights("q4_k", (n, k)), torch.randint(k, (m,), device="cuda")
+        x, streams = torch.eye(k, dtype=torch.bfloat16, device="cuda")[columns], [torch.cuda.Stream() for _ in "ab"]
+        expected, results = tk.dequantize(w, torch.bfloat16).T[columns], []
+        torch.cuda.synchronize()
+        for stream in streams * 10:
+            with torch.cuda.stream(stream):
+                results.append(tk.linear(x, w))
+        torch.cuda.synchronize()
+        assert all(torch.equal(y, expected) for y in results)
 
 
 @pytest.mark.parametrize("format", ["q3_k", "q5_k", "nf4"])

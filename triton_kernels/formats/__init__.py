@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+from lowbit.formats import FORMATS
 from lowbit.tensor import QuantizedTensor
 from lowbit.triton_kernels.formats.direct import Weights
-from lowbit.triton_kernels.formats.interpret import Decoder
+from lowbit.triton_kernels.formats.interpret import Decoder, has_row_scale
 from lowbit.triton_kernels.formats.sides import AbsmaxSide, ArraySide
 from lowbit.triton_kernels.runtime.buffer import Buffer
 from lowbit.triton_kernels.runtime.plan import Plan
@@ -13,13 +14,21 @@ from lowbit.triton_kernels.runtime.plan import Plan
 _decoder = functools.cache(Decoder)
 
 
-def decoder(format: str, k: int, tile: int, loads: str = "plain", flattened: bool = False) -> Decoder:
-    """For a kernel that covers rows of `k` weights in steps of `tile`, a multiple of SPAN."""
-    return _decoder(format, k % tile != 0, k % 16 != 0, loads, flattened)
+def decoder(
+    format: str, k: int, tile: int, loads: str = "plain", flattened: bool = False, operand: str | None = None
+) -> Decoder:
+    """For a kernel that covers rows of `k` weights in steps of `tile`, a multiple of SPAN.
+
+    A kernel that rounds the weights for tensor cores names their dtype as `operand`, and must heed `F.unscaled`. Under
+    a small scale, float16 weights would be subnormal. They would lose bits, and tensor cores add them less precisely.
+    """
+    unscaled = operand == "float16" and has_row_scale(FORMATS[format])
+    return _decoder(format, k % tile != 0, k % 16 != 0, loads, flattened, unscaled)
 
 
-def staged_decoder(w: QuantizedTensor, tile: int) -> Decoder:
-    return decoder(w.format, w.shape[-1], tile, "ragged" if w.arrays["data"].nbytes % 16 else "staged")
+def staged_decoder(w: QuantizedTensor, tile: int, operand: str | None = None) -> Decoder:
+    loads = "ragged" if w.arrays["data"].nbytes % 16 else "staged"
+    return decoder(w.format, w.shape[-1], tile, loads, operand=operand)
 
 
 def packed(plan: Plan, w: QuantizedTensor, k: int) -> Weights:

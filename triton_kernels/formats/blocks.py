@@ -41,22 +41,28 @@ def numbers(block: Block, L: tl.constexpr, PACKED_BITS: tl.constexpr = 0) -> tl.
 
 
 @triton.jit
-def chunks(block: Block, L: tl.constexpr) -> tl.tensor:
-    """A word for each chunk of the run, with the chunk's lowest bit at bit 0."""
+def chunks(block: Block, L: tl.constexpr, SHIFTED: tl.constexpr = True) -> tl.tensor:
+    """A word for each chunk of the run. The chunk's lowest bit is at bit 0 if SHIFTED, and else at `shift_of`."""
     if block.F.staged and L.alignment == 16:  # the same sum, but ptxas then schedules Q4_K's `wgmma` loop 8% faster
         data = block.data + _plus_terms(0, block.column, L.word_terms)
     else:
         data = _plus_terms(block.data, block.column, L.word_terms)
     start = _plus_terms(block.start, block.column, L.byte_terms)
     if L.dense:
-        words = _shifted(words_at(data, start, L.origins[0], L.count, L, block.F), block.column, L.shifts[0], L)
+        words = words_at(data, start, L.origins[0], L.count, L, block.F)
+        words = _shifted(words, block.column, L.shifts[0], L) if SHIFTED else words
     else:
         each: tl.tuple = ()
         for CHUNK in tl.static_range(L.count):
             word = _some_bytes(data, start, L.origins[CHUNK], L.sizes[CHUNK], L, block.F)
-            each += (_shifted(word, block.column, L.shifts[CHUNK], L),)
+            each += (_shifted(word, block.column, L.shifts[CHUNK], L) if SHIFTED else word,)
         words = stacked(each)
     return words
+
+
+@triton.jit
+def shift_of(block: Block, L: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    return _plus_terms(L.shifts[CHUNK], block.column, L.shift_terms)
 
 
 @triton.jit

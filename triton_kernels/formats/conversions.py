@@ -100,7 +100,10 @@ def _e4m3_bytes(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Four of the eight bytes of two words, numbered by the lowest four nibbles of `selector`."""
+    """Four of the eight bytes of two words, numbered by the lowest four nibbles of `selector`.
+
+    A nibble from 8 on gives that byte's sign bit eight times.
+    """
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)
 
 
@@ -110,7 +113,8 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tens
     word = tl.zeros_like(selector)
     for BYTE in tl.static_range(4):
         nibble = selector >> 4 * BYTE
-        word |= (tl.where(nibble & 4 == 0, low, high) >> (nibble & 3) * 8 & 255) << 8 * BYTE
+        byte = tl.where(nibble & 4 == 0, low, high) >> (nibble & 3) * 8 & 255
+        word |= tl.where(nibble & 8 == 0, byte, (byte >> 7) * 255) << 8 * BYTE
     return word
 
 

@@ -7,9 +7,10 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 
-from lowbit.arrays import cdiv
+from lowbit.arrays import BFLOAT16, cdiv
 from lowbit.formats import FORMATS, Bits, BlockFormat, Float, Int, SideArray, Table, Trits
 from lowbit.formats.nodes import Number, Stored
 from lowbit.triton_kernels.formats import lattices, readers, sides, trits, tuned
@@ -20,6 +21,8 @@ from lowbit.triton_kernels.formats.runs import SPAN
 from lowbit.triton_kernels.formats.staging import STAGED_UNIT, read_staged
 
 _GENERIC_READERS = {Int: readers.read_int, Float: readers.read_float, Table: readers.read_table}
+_SMALL_CODE_READERS = (tuned.read_small_codes, tuned.read_small_table, lattices.read_lattice, trits.read_trits)
+_SIXTEEN_BITS = (np.dtype(np.float16), BFLOAT16)
 _WORDS = {8: tl.uint8, 16: tl.uint16, 32: tl.int32}
 
 
@@ -34,13 +37,16 @@ class Decoder(Constants):
             which would pass them through shared memory. "staged" reads what `staging.py` has copied, and "ragged" does
             so from a tensor whose size is no multiple of 16 bytes.
         flattened: The kernel takes the whole tensor as one row.
+        unscaled: The weights come without their row's scale, and the kernel multiplies its sums by that.
     """
 
-    def __init__(self, name: str, overhang: bool, singly: bool, loads: str, flattened: bool) -> None:
+    def __init__(self, name: str, overhang: bool, singly: bool, loads: str, flattened: bool, unscaled: bool) -> None:
         format, staged = FORMATS[name], loads in ("staged", "ragged")
         partner, side_roles = _partner(format), ("scale",) if format.flat else tuple(format.side_arrays)
         parts = {role: _number(format, role, partner, side_roles) for role in format.parts}
-        small_codes = parts["values"].read in (tuned.read_small_codes, lattices.read_lattice, trits.read_trits)
+        if unscaled:
+            parts["scale"], side_roles = _number(format, "scale", partner, side_roles, sides.read_one), ()
+        small_codes = parts["values"].read in _SMALL_CODE_READERS
         zero_point_in_minimum = parts["values"].read is tuned.read_small_codes and format.zero_point is not None
         side_columns = math.gcd(SPAN.value, *(parts[role].columns.value for role in side_roles))
 
@@ -61,6 +67,8 @@ class Decoder(Constants):
             largest_value=float(max(abs(format.code).max(), abs(format.levels).max())) if small_codes else None,
             exact=format.exact_product and format.exact_minimum,
             exact_within_range=format.exact_within_range,
+            scale_fits=tuple(str(dtype) for dtype in _SIXTEEN_BITS if _holds(dtype, format.scale)),
+            unscaled=unscaled,
             partner=partner,
             block_size=format.block_size,
             block_bytes=format.block_bytes,
@@ -86,6 +94,27 @@ class Decoder(Constants):
         return f"{self!r} {_source_hash()}"
 
 
+def _holds(dtype: np.dtype, *factors: Number) -> bool:
+    """Whether every product of these numbers is exact in `dtype`."""
+    known = [each for each in factors if isinstance(each, Stored) and not getattr(each, "per_tensor", False)]
+    if len(known) < len(factors) or sum(each.width for each in known) > 16:
+        return False
+    with np.errstate(over="ignore", invalid="ignore"):
+        products = functools.reduce(np.multiply.outer, (each.entries for each in known))
+        return np.array_equal(products.astype(dtype).astype(np.float32), products, equal_nan=True)
+
+
+@functools.cache
+def has_row_scale(format: BlockFormat) -> bool:
+    """Whether a weight is a float16 number times a float32 scale that its whole row shares."""
+    side_arrays = [(role, side.dtype, side.per[1]) for role, side in format.side_arrays.items()]
+    return (
+        side_arrays == [("scale", "float32", None)]
+        and format.parts.keys() <= {"values", "scale", "sub_scale"}
+        and _holds(np.dtype(np.float16), *(part for role, part in format.parts.items() if role != "scale"))
+    )
+
+
 def _partner(format: BlockFormat) -> int:
     """The distance between the two runs of 16 weights that share the most bytes."""
     piece = format.values.pieces[0]
@@ -95,7 +124,7 @@ def _partner(format: BlockFormat) -> int:
     return min((16, 32, 64), key=lambda distance: abs(strides.get(distance.bit_length() - 1, math.inf)))
 
 
-def _number(format: BlockFormat, role: str, partner: int, side_roles: tuple[str, ...]) -> Constants:
+def _number(format: BlockFormat, role: str, partner: int, side_roles: tuple[str, ...], read: Any = None) -> Constants:
     """The constant `N` of the readers."""
     number: Number = format.parts[role]
     side = side_roles.index(role) if role in side_roles else None
@@ -108,7 +137,7 @@ def _number(format: BlockFormat, role: str, partner: int, side_roles: tuple[str,
     tuned_readers = (read for suits, read in tuned.NUMBER_READERS if suits(format, number))
     constants: dict[str, Any] = {
         **{name: getattr(number, name, False) for name in ("zero", "signed", "dtype", "negated", "per_tensor")},
-        "read": next(tuned_readers, _GENERIC_READERS[type(number)]),
+        "read": read or next(tuned_readers, _GENERIC_READERS[type(number)]),
         "side": side,
         "width": number.width,
         "mask": 2**number.width - 1,
@@ -121,6 +150,9 @@ def _number(format: BlockFormat, role: str, partner: int, side_roles: tuple[str,
     if constants["read"] is tuned.read_small_codes:
         shift, constants["zero"] = tuned.shift_and_zero(number) or (0, 0)
         constants["bits_below"] = tuple(shift + bits for bits in constants["bits_below"])
+    elif constants["read"] is tuned.read_small_table:
+        codes = (number.entries + lattices.ZERO).astype(np.uint8)
+        constants |= {"zero": lattices.ZERO, "words": tuple(codes.view("<i4").tolist())}
     elif constants["read"] is lattices.read_lattice:
         constants |= {"zero": lattices.ZERO, **lattices.constants(format)}
     rows, columns = format.extent(number)

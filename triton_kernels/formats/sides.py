@@ -69,6 +69,19 @@ def load_array(
 
 
 @triton.jit
+def read_one(block: Block, N: tl.constexpr) -> tl.tensor:
+    """In place of the scale, in a decoder that is `unscaled`."""
+    return tl.full((1, 1, 1), 1.0, tl.float32)
+
+
+@triton.jit
+def row_scale(w: tl.tuple, row: tl.tensor, exists: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The scale that `read_one` left out. It is 1 for an absent expert, whose zeros must stay zeros."""
+    N: tl.constexpr = F.scale
+    return tl.where(exists, load_array(w.sides[0], w.k, row, 0, N, F, False)[0].to(tl.float32, bitcast=True), 1.0)
+
+
+@triton.jit
 def load_absmax(
     side: AbsmaxSide,
     k: tl.tensor,

@@ -10,11 +10,11 @@ import triton.language as tl
 from lowbit.formats import BlockFormat, Float, Int, Table, builtin, codebooks
 from lowbit.formats.nodes import Bits, Stored
 from lowbit.triton_kernels.formats import lattices
-from lowbit.triton_kernels.formats.blocks import Block, chunks, numbers
-from lowbit.triton_kernels.formats.conversions import byte_of, bytes_less, e4m3_bytes, widen_float
+from lowbit.triton_kernels.formats.blocks import Block, chunks, numbers, shift_of
+from lowbit.triton_kernels.formats.conversions import byte_of, bytes_less, e4m3_bytes, pick_bytes, widen_float
 from lowbit.triton_kernels.formats.loads import Field, run_loads
 from lowbit.triton_kernels.formats.readers import piece_loads, read_by_shuffle, read_code
-from lowbit.triton_kernels.formats.registers import load_words, split4
+from lowbit.triton_kernels.formats.registers import load_words, split4, stacked, unstacked
 
 # The first whose condition holds is taken.
 NUMBER_READERS: list[tuple[Callable[[BlockFormat, Stored], bool], Any]] = []
@@ -83,6 +83,43 @@ def _piece_in_bytes(block: Block, N: tl.constexpr, PIECE: tl.constexpr) -> tl.te
 
 
 _reader(NUMBER_READERS, lattices.is_lattice)(lattices.read_lattice)
+
+
+def _is_small_table(format: BlockFormat, number: Stored) -> bool:
+    """Whether nibbles stand for integers that are less than 128 apart, and so can become small codes."""
+    if number is not format.values or not isinstance(number, Table) or number.per_tensor or number.group > 1:
+        return False
+    [piece, *others], entries = number.pieces, number.entries
+    location = format.locate(piece)
+    return (
+        (piece.width, others) == (4, [])
+        and format.parts.keys() <= {"values", "scale", "sub_scale"}
+        and _fills_bytes(format, piece)
+        and not any(bits % 4 for bits in (location.start, *location.strides))
+        and set(entries.tolist()) <= set(range(-63, 64))
+        and not np.signbit(entries[entries == 0]).any()
+    )
+
+
+@_reader(NUMBER_READERS, _is_small_table)
+@triton.jit
+def read_small_table(block: Block, N: tl.constexpr) -> tl.tensor:
+    """`prmt` looks up both nibbles of a word's bytes, so the two runs that share the word share that work."""
+    L: tl.constexpr = piece_loads(N, 0, block.STEP, block.LENGTH)
+    words, codes = unstacked(chunks(block, L, False)), ()
+    for CHUNK in tl.static_range(L.count):
+        nibbles, flipped = words[CHUNK], words[CHUNK] ^ ~0x77777777
+        first, second = _look_up_four(nibbles, flipped, N), _look_up_four(nibbles >> 16, flipped >> 16, N)
+        codes += (pick_bytes(first, second, tl.zeros_like(first) + 0x6420 + shift_of(block, L, CHUNK) // 4 * 0x1111),)
+    return stacked(codes)
+
+
+@triton.jit
+def _look_up_four(nibbles: tl.tensor, flipped: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """A nibble from 8 on picks 0, since no code has a sign bit. Where that bit is `flipped`, the rest pick 0."""
+    zeros = tl.zeros_like(nibbles)
+    lower = pick_bytes(zeros + N.words[0], zeros + N.words[1], nibbles)
+    return lower + pick_bytes(zeros + N.words[2], zeros + N.words[3], flipped)
 
 
 def _are_bytes(format: BlockFormat, number: Stored) -> bool:

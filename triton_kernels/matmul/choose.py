@@ -74,9 +74,10 @@ def for_linear(plan: Plan, w: QuantizedTensor, m: int, float32: bool, has_bias: 
         return _clustered(8 if m <= 8 else 16)
     if usable & {"clustered", "staged"}:
         product = costs.Product(plan.gpu, m, max(1, weights // k), k, staged_decoder(w, 256).pitch.value, _decoding(w))
-        _, kernel, tokens, rows, splits = min(each for each in costs.estimates(product) if each.kernel in usable)
+        estimates = (each for each in costs.estimates(product) if each.kernel in usable)
+        _, kernel, tokens, rows, splits, streams = min(estimates)
         if kernel != "slabs":
-            return _clustered(tokens) if kernel == "clustered" else _staged(tokens, rows, splits)
+            return _clustered(tokens) if kernel == "clustered" else _staged(tokens, rows, splits, streams)
         usable = {"slabs"}
     if usable == {"slabs"} or ("slabs" in usable and m > (MAX_FUSED_FLOAT32_ROWS if float32 else MAX_FUSED_ROWS)):
         return Choice("slabs", slabs.multiply, m)
@@ -156,8 +157,8 @@ def _clustered(tokens: int) -> Choice:
     return Choice("clustered", partial(clustered.multiply, tokens=tokens), tokens)
 
 
-def _staged(tokens: int, rows: int, splits: int = 1) -> Choice:
-    return Choice("staged", partial(staged.multiply, tokens=tokens, rows=rows, splits=splits), tokens)
+def _staged(tokens: int, rows: int, splits: int = 1, streams: bool = False) -> Choice:
+    return Choice("staged", partial(staged.multiply, tokens=tokens, rows=rows, splits=splits, streams=streams), tokens)
 
 
 def _tiled(rows: int) -> Choice:

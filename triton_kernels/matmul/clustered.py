@@ -22,6 +22,7 @@ from lowbit.triton_kernels.matmul.fragments import (
     gathered_token_at,
     store_accumulator,
     store_sum_of_splits,
+    with_row_scales,
 )
 from lowbit.triton_kernels.matmul.occupancy import ctas_per_sm, most_ctas_per_sm, pad_shared
 from lowbit.triton_kernels.matmul.operands import (
@@ -67,7 +68,7 @@ def multiply(
 ) -> None:
     """A tile has `tokens` rows of x, one of TOKENS."""
     m, (n, k), x = out.y.shape[0], w.shape[-2:], aligned_rows(plan, x)
-    F, weights, token_tiles = staged_decoder(w, 256), packed(plan, w, k), tile_count(m, tokens, routing)
+    F, weights, token_tiles = staged_decoder(w, 256, x.dtype), packed(plan, w, k), tile_count(m, tokens, routing)
     tile = tiles_for(plan.gpu.capability)[f"clustered, tokens {tokens}"]
     _, slices, splits = division_for(plan.gpu, token_tiles, n, k, tokens, F.pitch.value)
     tiles, shared = cdiv(n, tile["rows"]) * token_tiles, slices * _slice_bytes(tokens, tile["rows"], F.pitch.value)
@@ -185,6 +186,7 @@ def matmul_clustered(
             acc = add_weights(acc, w, staged, at, (address, lane), F, DTYPE)
     if CODES:
         acc = sum_of_terms(acc, DTYPE)
+    acc = with_row_scales(acc, w, rows, k > 0, F)
 
     if splits * SLICES > 1:
         store_sum_of_splits(

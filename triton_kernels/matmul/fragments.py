@@ -11,6 +11,7 @@ import triton.language as tl
 from lowbit.triton_kernels.formats.conversions import gather
 from lowbit.triton_kernels.formats.registers import interleave, pairs, stacked, unstacked
 from lowbit.triton_kernels.formats.runs import Place, Run, weights_for_product
+from lowbit.triton_kernels.formats.sides import row_scale
 from lowbit.triton_kernels.formats.staging import Source, Staged
 from lowbit.triton_kernels.matmul.operands import Output, Routing, store, store_at, token_at
 from lowbit.triton_kernels.ptx import cluster, hopper
@@ -35,6 +36,19 @@ def weight_operand(
         run = F.read(Staged(w, source, address, scales[ROW][RUN // 2]), Place(row + ROW, span, column, STEP, 16), F)
         operand += unstacked(_rounded_weights(run, F, DTYPE))
     return operand
+
+
+@triton.jit
+def with_row_scales(acc: tl.tuple, w: tl.tuple, rows: tl.tuple, exists: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """Applies the scales of the thread's two rows, if the decoder left them out."""
+    if F.unscaled:
+        scales = row_scale(w, rows[0], exists, F), row_scale(w, rows[1], exists, F)
+        scaled: tl.tuple = ()
+        for INDEX in tl.static_range(len(acc)):
+            scaled += (acc[INDEX] * scales[INDEX // 2 % 2],)
+        return scaled
+    else:
+        return acc
 
 
 @triton.jit
@@ -63,10 +77,9 @@ def _terms_of_scale(F: Any, dtype: tl.dtype) -> int:
     """
     if not F.small_codes.value or F.has_minimum.value or F.has_sub_scale.value:
         return 0
-    stored = getattr(F.scale, "dtype", None)
-    if stored == ("bfloat16" if dtype == tl.bfloat16 else "float16"):
+    if ("bfloat16" if dtype == tl.bfloat16 else "float16") in F.scale_fits.value:
         return 1
-    return 2 if stored == "float16" and F.largest_value.value <= 32 else 0
+    return 2 if "float16" in F.scale_fits.value and F.largest_value.value <= 32 else 0
 
 
 @triton.jit

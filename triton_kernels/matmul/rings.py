@@ -11,7 +11,7 @@ from lowbit.triton_kernels.ptx import hopper
 
 
 class Work(NamedTuple):
-    """One tile. `exists` is false past the last tile, and for an absent expert."""
+    """A range of spans of one tile. `exists` is false past the last tile, and for an absent expert."""
 
     source: Source
     x: tl.tensor
@@ -19,6 +19,8 @@ class Work(NamedTuple):
     first_row: tl.tensor
     position: tl.tensor
     exists: tl.tensor
+    first_span: tl.tensor
+    end_span: tl.tensor
 
 
 class Ring(NamedTuple):
@@ -29,12 +31,11 @@ class Ring(NamedTuple):
 
 
 @triton.jit
-def ahead(work: Work, following: Work, span: tl.tensor, spans: tl.tuple) -> tuple[Work, tl.tensor]:
-    """A tile and a span of it. A span past the CTA's range, `spans`, lies in the following tile."""
-    first, end = spans
-    own = span < end
+def ahead(work: Work, following: Work, span: tl.tensor) -> tuple[Work, tl.tensor]:
+    """Where to copy from, and the span there. One past the end of `work` lies in `following`."""
+    own = span < work.end_span
     if following is None:
-        return Work(work.source, work.x, work.matrix, work.first_row, work.position, work.exists & own), span
+        return Work(work.source, work.x, work.matrix, work.first_row, work.position, work.exists & own, 0, 0), span
     else:
         source = Source(
             tl.where(own, work.source.data, following.source.data),
@@ -43,8 +44,8 @@ def ahead(work: Work, following: Work, span: tl.tensor, spans: tl.tuple) -> tupl
             tl.where(own, work.source.size, following.source.size),
         )
         x, first_row = tl.where(own, work.x, following.x), tl.where(own, work.first_row, following.first_row)
-        either = Work(source, x, work.matrix, first_row, work.position, own | following.exists)
-        return either, tl.where(own, span, span - end + first)
+        either = Work(source, x, work.matrix, first_row, work.position, own | following.exists, 0, 0)
+        return either, tl.where(own, span, span - work.end_span + following.first_span)
 
 
 @triton.jit
@@ -63,9 +64,14 @@ def load_scales(
     w: tl.tuple, n: tl.tensor, at: tl.tuple, row: tl.tensor, column: tl.tensor, F: tl.constexpr
 ) -> tl.tuple:
     work, span = at
+    return scales_ahead(w, rows_in_w(work, row, n), span * SPAN + column, F)
+
+
+@triton.jit
+def rows_in_w(work: Work, row: tl.tensor, n: tl.tensor) -> tl.tuple:
+    """For `row` of the tile and the next one."""
     row += work.first_row
-    rows = work.matrix + tl.minimum(row, n - 1), work.matrix + tl.minimum(row + 1, n - 1)
-    return scales_ahead(w, rows, span * SPAN + column, F)
+    return work.matrix + tl.minimum(row, n - 1), work.matrix + tl.minimum(row + 1, n - 1)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from lowbit.triton_kernels.formats import decoder, packed
 from lowbit.triton_kernels.formats.direct import Weights
 from lowbit.triton_kernels.formats.registers import concatenate
 from lowbit.triton_kernels.formats.runs import SPAN, Place, decode, paired_column
+from lowbit.triton_kernels.formats.sides import row_scale
 from lowbit.triton_kernels.matmul.arrange import arrange
 from lowbit.triton_kernels.matmul.occupancy import REGISTERS_PER_SM
 from lowbit.triton_kernels.matmul.operands import (
@@ -37,7 +38,8 @@ def multiply(
 ) -> None:
     """A tile has `tokens` rows of x: 16, 32 or 64."""
     m, (n, k) = out.y.shape[0], w.shape[-2:]
-    F, spans, token_tiles = decoder(w.format, k, 256, "hidden"), cdiv(k, 256), tile_count(m, tokens, routing)
+    F = decoder(w.format, k, 256, "hidden", operand=x.dtype)
+    spans, token_tiles = cdiv(k, 256), tile_count(m, tokens, routing)
     tile = tiles_for(plan.gpu.capability)[f"tiled, tokens {tokens}"]
     rows, registers = tile["rows"], tile["registers"]
     tiles, warps = cdiv(n, rows) * token_tiles, rows // 16
@@ -109,7 +111,10 @@ def matmul_tiled(
     place = tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
     last, acc = reduce_splits(workspace, acc, place, tile, split, splits)
     if last:
-        store(out, acc, token, first_row + tl.arange(0, ROWS)[:, None], n)
+        own = first_row + tl.arange(0, ROWS)[:, None]
+        if F.unscaled:
+            acc *= row_scale(w, tl.where(k > 0, matrix, 0) + tl.minimum(own, n - 1), k > 0, F)
+        store(out, acc, token, own, n)
 
 
 @triton.jit
