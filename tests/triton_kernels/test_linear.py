@@ -10,6 +10,7 @@ from lowbit.conformance.case import map_arrays
 from lowbit.conformance.profiles import profile_cases
 from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, overriding
 from lowbit.triton_kernels.matmul import slabs
+from lowbit.triton_kernels.runtime import triton_private
 from lowbit.triton_kernels.runtime.plan import Launch
 
 KERNELS = ("cuda_cores", "few_rows", "clustered", "staged", "tiled", "slabs")
@@ -51,9 +52,12 @@ def test_few_rows_has_a_tile_for_four_rows_of_unaligned_blocks():
     assert [kernel.name for kernel in kernels] == ["matmul_few_rows"]
 
 
-def test_row_counts_share_a_handful_of_kernels():
-    kernels = compile_calls(H100, random_weights("q5_k", (64, 4096), "cpu"), *range(1, 513))
-    assert len({kernel.hash for kernel in kernels}) <= 11
+def test_row_counts_share_a_handful_of_kernels(monkeypatch):
+    variants = set()
+    monkeypatch.setattr(triton_private, "_kernels", {})
+    monkeypatch.setattr(triton_private, "_compile", lambda launch, *key: variants.add(repr((launch.kernel, key[2]))))
+    compile_calls(H100, random_weights("q5_k", (64, 4096), "cpu"), *range(1, 513))
+    assert 5 < len(variants) <= 11
 
 
 def matmuls(steps):
