@@ -77,6 +77,22 @@ def test_the_fast_path_is_the_ordinary_one_and_its_cache_serves_the_next_turn(ki
     assert taken == [True, True]
 
 
+def test_a_dense_model_that_lowbit_loads_takes_the_fast_path(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowbit.nn.decoding.fused._backend", lambda _: None if device == "cuda" else "metal")
+    make().save_pretrained(tmp_path)
+    model = nn.from_pretrained(tmp_path, device=device)
+
+    def logits():
+        cache = packed(model, keys="float16", values="float16")
+        return model.generate(tokens(1, 3, device), past_key_values=cache, max_new_tokens=2, **DETAILS).logits
+
+    with spying() as taken:
+        ours = logits()
+    with ordinary():
+        torch.testing.assert_close(ours, logits(), rtol=5e-3, atol=5e-3)
+    assert taken == [True]
+
+
 def test_the_fast_path_stops_with_the_cache_at_its_last_token(device):
     model = nn.quantize_model(make(device=device), "q8_0", backend="triton" if device == "cuda" else "metal")
     ids, cache = tokens(1, 6, device), packed(model)

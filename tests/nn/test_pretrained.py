@@ -39,6 +39,12 @@ def test_a_saved_model_comes_back_packed(family, shard, tiny, save, device, tmp_
     assert_same_logits(loaded, source.dense)
 
 
+def test_the_patterns_that_each_key_is_matched_against_do_not_grow_with_the_layers(tiny, tmp_path):
+    nn.quantize_model(tiny("llama").dense.cpu(), "q8_0").save_pretrained(tmp_path)
+    patterns = AutoModelForCausalLM.from_pretrained(tmp_path)._keys_to_ignore_on_load_unexpected
+    assert sum("up_proj" in pattern for pattern in patterns) == 1
+
+
 def test_a_folder_loads_in_another_dtype_and_without_its_head(tiny, tmp_path):
     model = nn.quantize_model(tiny("llama").dense.cpu(), "nf4", nested=True)
     model.save_pretrained(tmp_path)
