@@ -1,19 +1,23 @@
 """Packs the layers of a model that is already loaded."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lowbit import ops, ref
-from lowbit.arrays import describe
+from lowbit.arrays import cdiv, describe
 from lowbit.formats import FORMATS, find_format
 from lowbit.nn import reference, surgery
 from lowbit.nn.backends import check_backend, kernels_for
 from lowbit.nn.models import Model, adapt
 from lowbit.nn.packed import PackedWeight
 from lowbit.ops.quantize import has_quantize_kernel
+from lowbit.tensor import QuantizedTensor
+
+SLAB_WEIGHTS = 2**24  # a multiple of every block size
 
 
 class _Layer(NamedTuple):
@@ -136,6 +140,30 @@ def _pack(job: _Job, backend: str | None) -> PackedWeight:
     weight, kernels = job.weight.detach(), kernels_for(job.weight, backend)
     if kernels is not reference and has_quantize_kernel(FORMATS[job.format]) and job.options["importance"] is None:
         return PackedWeight(kernels.quantize(weight, job.format, **job.options))
+    return PackedWeight(joined([_by_reference(slab, job) for slab in _slabs(weight, job)], weight.shape))
+
+
+def _slabs(weight: Tensor, job: _Job) -> Sequence[Tensor]:
+    """The reference needs up to 30 bytes for each weight, so it gets a slab at a time where that changes nothing."""
+    found = FORMATS[job.format]
+    if weight.numel() <= SLAB_WEIGHTS or job.options["nested"] or found.reordered:
+        return [weight]
+    if found.flat:
+        return weight.flatten().split(SLAB_WEIGHTS)
+    return weight.flatten(0, -2).split(cdiv(SLAB_WEIGHTS, weight.shape[-1])) if found.separable_rows else [weight]
+
+
+def _by_reference(weight: Tensor, job: _Job) -> QuantizedTensor:
     if weight.is_cpu:
-        return PackedWeight(reference.on_cpu(ref.quantize, weight, job.format, **job.options))
-    return PackedWeight(ref.quantize(weight, job.format, **job.options).to(weight.device))
+        return reference.on_cpu(ref.quantize, weight, job.format, **job.options)
+    return ref.quantize(weight, job.format, **job.options).to(weight.device)
+
+
+def joined(pieces: Sequence[QuantizedTensor], shape: Sequence[int]) -> QuantizedTensor:
+    """A tensor from its consecutive parts, each of which was quantised by itself."""
+    first = pieces[0]
+    if len(pieces) == 1 and first.shape == tuple(shape):
+        return first
+    arrays = {name: torch.cat([piece.arrays[name].flatten() for piece in pieces]) for name in first.arrays}
+    arrays |= {"code": first.arrays["code"]} if first.declaration.has_own_code else {}
+    return QuantizedTensor.from_arrays(arrays, first.format, shape, first.block_size)

@@ -15,6 +15,7 @@ from lowbit.formats import BlockFormat, find_format
 from lowbit.nn import surgery
 from lowbit.nn.models import adapt
 from lowbit.nn.packed import PackedWeight
+from lowbit.nn.quantizing import joined
 from lowbit.ptq.blocks import chosen_device
 from lowbit.ptq.feedback import takes_feedback, with_feedback
 from lowbit.ptq.jax_bridge import in_jax, in_parallel, is_shared
@@ -91,7 +92,7 @@ def quantize_matrix(
     for index in itertools.product(*map(range, w.shape[:-2])):
         own = None if importance is None else importance[index]
         pieces += _slabs(w[index].detach(), found, statistics and statistics[index], own)
-    return _joined(pieces, w.shape)
+    return joined(pieces, w.shape)
 
 
 def fits(format: BlockFormat, shape: Sequence[int]) -> bool:
@@ -139,10 +140,3 @@ def _slabs(
         return [packed(w)]
     on_cpu = min(CPU_SLAB, max(SHORT_RUN, cdiv(w.numel(), torch.get_num_threads())))
     return in_parallel(w.device, packed, w.chunk(cdiv(w.numel(), GPU_SLAB if is_shared(w.device) else on_cpu)))
-
-
-def _joined(pieces: Sequence[QuantizedTensor], shape: Sequence[int]) -> QuantizedTensor:
-    first = pieces[0]
-    arrays = {name: torch.cat([piece.arrays[name].flatten() for piece in pieces]) for name in first.arrays}
-    arrays |= {"code": first.arrays["code"]} if first.declaration.has_own_code else {}
-    return QuantizedTensor.from_arrays(arrays, first.format, shape, first.block_size)

@@ -85,6 +85,12 @@ def test_a_suite_runs_an_older_cards_kernels_when_asked(monkeypatch):
     assert (codes, seen, OVERRIDES.get().like) == ([0, 2], [86], None)
 
 
+def test_an_unknown_case_is_refused_with_the_known_ones(monkeypatch):
+    monkeypatch.setattr(COMMAND, "_device", lambda suites: "cuda")
+    result = CliRunner().invoke(app, ["bench", "--suite=peers", "--case=matmul"])
+    assert (result.exit_code, "linear; experts" in result.output) == (2, True)
+
+
 def test_compiling_ahead_fills_the_disk_cache(monkeypatch, tmp_path):
     """A thread stands in for the processes, which would take long to import torch."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

@@ -226,3 +226,14 @@ def test_deleting_a_model_frees_it_at_once(tiny):
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("format", "options"), [("q4_0", {}), ("nf4", {}), ("nf4", {"nested": True}), ("fp8_tensor", {})]
+)
+def test_a_matrix_that_is_packed_in_slabs_gets_the_same_bytes(format, options, monkeypatch):
+    monkeypatch.setattr("lowbit.nn.quantizing.SLAB_WEIGHTS", 128)
+    model = torch.nn.Sequential(torch.nn.Linear(96, 4))
+    expected = ref.quantize(model[0].weight.detach(), format, **options).to("cpu")
+    packed = nn.quantize_model(model, format, **options)[0].weight
+    torch.testing.assert_close(dict(packed.arrays), dict(expected.arrays), rtol=0, atol=0)
