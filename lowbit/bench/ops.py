@@ -138,7 +138,7 @@ def _growing_cache(call: Call) -> Iterator[Row]:
         for _ in range(LAYERS):
             attend(q, keys, values)
 
-    sides = {OURS: tk.attention, TORCH: plain_torch.attention}
+    sides: dict[str, Callable] = {OURS: tk.attention, TORCH: plain_torch.attention}
     lengths = {side: itertools.cycle(range(k.shape[1] // 2, k.shape[1])) for side in sides}
     times = {side: wall_us(functools.partial(step, sides[side], lengths[side]), 2) / LAYERS for side in sides}
     yield call._replace(name="attention, on a growing cache").row("eager torch", times)

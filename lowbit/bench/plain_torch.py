@@ -44,8 +44,8 @@ def quantize(x: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
     """For one query."""
-    heads_first = (x.transpose(1, 2) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(*heads_first, enable_gqa=True).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
 
 
 def merge_attention(partials: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """`softmax_topk` on float16 logits, beside the usual three lines of torch."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -22,7 +22,11 @@ def run(options: Options) -> Iterator[Row]:
 def _measure(rows: int, experts: int, k: int) -> Row:
     inputs = [torch.randn(rows, experts, device=DEVICE).half() for _ in range(min(128, copies_for(2 * rows * experts)))]
     eager = plain_torch.softmax_topk
-    routers = {OURS: tk.softmax_topk, "eager": eager, "compiled": torch.compile(eager, dynamic=False)}
+    routers: dict[str, Callable] = {
+        OURS: tk.softmax_topk,
+        "eager": eager,
+        "compiled": torch.compile(eager, dynamic=False),
+    }
     logits, times = inputs[0], {}
     best = logits.topk(k).values
     for name, router in routers.items():

@@ -77,7 +77,7 @@ class _FrozenLinear(torch.autograd.Function):
         return compute()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backend, format, shape, names, *sizes = ctx.rest
         w = QuantizedTensor(format, shape, dict(zip(names, ctx.saved_tensors)), *sizes)
         # A second derivative or a compiler would keep the decoded weights, and autocast would round them.
