@@ -89,11 +89,12 @@ def _is_small_table(format: BlockFormat, number: Stored) -> bool:
     """Whether nibbles stand for integers that are less than 128 apart, and so can become small codes."""
     if number is not format.values or not isinstance(number, Table) or number.per_tensor or number.group > 1:
         return False
-    [piece, *others], entries = number.pieces, number.entries
+    piece, entries = number.pieces[0], number.entries
+    if not isinstance(piece, Bits) or not piece.width == number.width == 4:
+        return False
     location = format.locate(piece)
     return (
-        (piece.width, others) == (4, [])
-        and format.parts.keys() <= {"values", "scale", "sub_scale"}
+        format.parts.keys() <= {"values", "scale", "sub_scale"}
         and _fills_bytes(format, piece)
         and not any(bits % 4 for bits in (location.start, *location.strides))
         and set(entries.tolist()) <= set(range(-63, 64))
@@ -106,7 +107,8 @@ def _is_small_table(format: BlockFormat, number: Stored) -> bool:
 def read_small_table(block: Block, N: tl.constexpr) -> tl.tensor:
     """`prmt` looks up both nibbles of a word's bytes, so the two runs that share the word share that work."""
     L: tl.constexpr = piece_loads(N, 0, block.STEP, block.LENGTH)
-    words, codes = unstacked(chunks(block, L, False)), ()
+    words = unstacked(chunks(block, L, False))
+    codes: tl.tuple = ()
     for CHUNK in tl.static_range(L.count):
         nibbles, flipped = words[CHUNK], words[CHUNK] ^ ~0x77777777
         first, second = _look_up_four(nibbles, flipped, N), _look_up_four(nibbles >> 16, flipped >> 16, N)
