@@ -76,7 +76,7 @@ def test_the_guides_kernel_fails_as_shown_and_passes_once_fixed(tmp_path):
 
     def report(name, source):
         (tmp_path / name).write_text(source)
-        return conform(SimpleNamespace(**runpy.run_path(tmp_path / name)), failures=tmp_path)
+        return conform(SimpleNamespace(**runpy.run_path(tmp_path / name)), cases=8, failures=tmp_path)
 
     clue = re.search(r"clues +(.*)", shown)[1]
     assert clue in str(report("wrong.py", kernel).explanations()[0])
