@@ -29,6 +29,7 @@ def arrange(
     counters: Buffer | None,
     routing: Routing,
     swizzled: bool = False,
+    adjacent: int = 2,
 ) -> Buffer:
     """Gives x as `[token tile, span, token, SPAN]`. If `swizzled`, each span is four tiles for `start_wgmma`."""
     k, partner = x.shape[1], decoder(format, 0, 256).partner.value
@@ -36,7 +37,7 @@ def arrange(
     arranged = plan.empty([lines * 256], x.dtype)
     plan.launch(
         arrange_x, (lines // LINES.value,), x, arranged, counters, routing, *x.strides, m, k, tokens,
-        counters.size if counters else 0, PARTNER=partner, SWIZZLED=swizzled, num_warps=4,
+        counters.size if counters else 0, PARTNER=partner, SWIZZLED=swizzled, ADJACENT=adjacent, num_warps=4,
     )  # fmt: skip
     return arranged
 
@@ -55,6 +56,7 @@ def arrange_x(
     counter_count: tl.tensor,
     PARTNER: tl.constexpr,
     SWIZZLED: tl.constexpr,
+    ADJACENT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each CTA copies one span of LINES tokens."""
@@ -78,8 +80,9 @@ def arrange_x(
     if first_line < tokens:
         source = x + row_of_x(token, routing) * token_stride + column.to(tl.int64) * column_stride
         values = tl.load(source, (token >= 0) & (column < k), 0.0)
-        # (half, lane, run, lane, pair, 2) becomes (half, run, pair, lane, 2): `mma` takes a pair from each lane.
-        ordered = values.reshape(LINES, 2, 64 // PARTNER, 2, PARTNER // 16, 8, 2).permute(0, 1, 3, 5, 2, 4, 6)
+        # (half, lane, run, lane, piece) becomes (half, run, piece, lane): `mma` takes ADJACENT columns from each lane.
+        pieces = values.reshape(LINES, 2, 64 // PARTNER, 2, PARTNER // 16, 16 // ADJACENT, ADJACENT)
+        ordered = pieces.permute(0, 1, 3, 5, 2, 4, 6)
         own, chunk = line[:, None, None], tl.arange(0, SPAN // 8)[None, :, None]
         place = (chunk // 8 * tokens + own) * 8 + (chunk ^ own) % 8 if SWIZZLED else own * (SPAN // 8) + chunk
         target = arranged + (position.to(tl.int64) * spans + span * tokens) * SPAN + 8 * place

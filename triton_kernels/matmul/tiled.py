@@ -48,10 +48,15 @@ def multiply(
     splits = _choose_splits(tiles, spans, ctas_per_sm, plan.gpu.sms)
 
     workspace = split_k_workspace(plan, tiles, splits, rows * tokens)
-    arranged = arrange(plan, x, m, w.format, tokens, workspace.arrived, routing)
+    # How many adjacent columns of the operand Triton gives to a lane. With any other number the decoded weights would
+    # go through shared memory, and they would also with the B200's own matrix instruction.
+    adjacent = 2 if plan.hopper else 4
+    options = {"arch": "sm89"} if 100 <= plan.gpu.capability < 120 else {}
+    arranged = arrange(plan, x, m, w.format, tokens, workspace.arrived, routing, adjacent=adjacent)
     plan.launch(
         matmul_tiled, (tiles * splits,), arranged, packed(plan, w, k), out, workspace, routing, m, n, token_tiles,
-        splits, F=F, TOKENS=tokens, ROWS=rows, num_warps=warps, num_stages=tile["stages"], maxnreg=registers,
+        splits, F=F, TOKENS=tokens, ROWS=rows, ADJACENT=adjacent, num_warps=warps, num_stages=tile["stages"],
+        maxnreg=registers, **options,
     )  # fmt: skip
 
 
@@ -82,6 +87,7 @@ def matmul_tiled(
     F: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
+    ADJACENT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Each CTA takes ROWS rows of w, one tile of tokens and one of `splits` ranges of k."""
@@ -98,14 +104,17 @@ def matmul_tiled(
     row, column = matrix + tl.minimum(row, n - 1), paired_column(thread % 4, F.partner)
     spans = tl.cdiv(k, SPAN)
     arranged += token_tile.to(tl.int64) * spans * (TOKENS * SPAN)
-    within_span = tl.arange(0, TOKENS)[None, :] * SPAN + tl.arange(0, SPAN)[:, None]
+    within_half = tl.arange(0, TOKENS)[None, :] * SPAN + tl.arange(0, SPAN // 2)[:, None]
 
     acc = tl.zeros((ROWS, TOKENS), tl.float32)
     for span in range(split * spans // splits, (split + 1) * spans // splits):
-        runs = concatenate(_two_runs(w, row, span, column, 0, F), _two_runs(w, row, span, column, 128, F)).to(DTYPE)
-        # (row, warp, quad, lane, pair, 2) becomes (warp, row, quad) by (pair, lane, 2).
-        weights = runs.reshape(2, ROWS // 16, 8, 4, 32, 2).permute(1, 0, 2, 4, 3, 5).reshape(ROWS, SPAN)
-        acc = tl.dot(weights, tl.load(arranged + tl.cast(span, tl.int64) * (TOKENS * SPAN) + within_span), acc)
+        x = arranged + tl.cast(span, tl.int64) * (TOKENS * SPAN) + within_half
+        # With two chained dots, Triton gives each warp whole rows of w on every GPU. With one it may not.
+        for STEP in tl.static_range(0, SPAN, SPAN // 2):
+            runs = _two_runs(w, row, span, column, STEP, F).to(DTYPE)
+            # (row, warp, quad, lane, piece, ADJACENT) becomes (warp, row, quad) by (piece, lane, ADJACENT).
+            weights = runs.reshape(2, ROWS // 16, 8, 4, 32 // ADJACENT, ADJACENT).permute(1, 0, 2, 4, 3, 5)
+            acc = tl.dot(weights.reshape(ROWS, SPAN // 2), tl.load(x + STEP), acc)
 
     token = token_at(token_tile * TOKENS + tl.arange(0, TOKENS)[None, :], m, routing)
     place = tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
