@@ -118,11 +118,12 @@ TRIALS = {
     "staged, tokens 32, experts": Trial([Experts("q4_k", 384)], NARROW_STAGED | {"registers": (128,)}),
     "staged, tokens 128, experts": Trial([Experts("q4_k", 4096)], WIDE_STAGED | {"registers": (128, 200)}),
     "staged, tokens 256, experts": Trial([Experts("q4_k", 8192)], WIDE_STAGED),
+    "specialised, width 64": Trial(prefill(64), {"keys": (64, 128)}),
     "specialised, width 128": Trial(prefill(128), {"keys": (64, 128)}),
     "specialised, width 256": Trial(prefill(256), {"keys": (32, 64)}),
-    # On Hopper these two serve only narrow heads, and those that TMA cannot read.
+    # On Hopper these two serve only small calls, and heads that TMA cannot read.
     "prefill, width 128": Trial(
-        prefill(64) + prefill(100), {"rows": (64, 128), "keys": (64, 128), "warps": (4, 8), "stages": (2, 3)}
+        prefill(60) + prefill(100), {"rows": (64, 128), "keys": (64, 128), "warps": (4, 8), "stages": (2, 3)}
     ),
     "prefill, width 256": Trial(prefill(204), {"rows": (64, 128), "keys": (32, 64), "warps": (8,), "stages": (2, 3)}),
     "prefill, wider": Trial(prefill(512), {"rows": (64,), "keys": (16, 32), "warps": (8,), "stages": (1, 2)}),

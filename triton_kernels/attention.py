@@ -7,7 +7,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.triton_kernels.flash import specialised
-from lowbit.triton_kernels.flash.config import FEW_ROWS, MANY_ROWS, Tiles, choose_tiles, make_config, needs_float32
+from lowbit.triton_kernels.flash.config import (
+    FEW_ROWS,
+    SPECIALISED,
+    Config,
+    Tiles,
+    choose_tiles,
+    make_config,
+    needs_float32,
+)
 from lowbit.triton_kernels.flash.portable import attention_portable
 from lowbit.triton_kernels.flash.splits import count_splits, merge_splits, new_scratch, splits_to_fill_gpu
 from lowbit.triton_kernels.merge_attention import Partial
@@ -17,7 +25,7 @@ from lowbit.triton_kernels.runtime.plan import Plan
 RangeEnd = Buffer | int | None
 
 MIN_OUTER_SCALE = 2.0**-100
-# Many short rows run faster in the portable kernel, where one CTA's prologue overlaps another's loop.
+# The portable kernel starts some 4 µs sooner, which wins up to one wave of jobs of this many keys and narrow heads.
 SHORT_KEYS = 512
 
 
@@ -49,9 +57,10 @@ def attend(
     gpu, group = plan.gpu, heads // kv_heads
     float32, few_rows = needs_float32(q.dtype, k.dtype), q_len * group <= FEW_ROWS
     tma = not (few_rows or float32) and plan.hopper and _tma_can_read(k) and _tma_can_read(v)
-    short = kv_len <= SHORT_KEYS and rows >= MANY_ROWS and max(dim, v_dim) <= 128
+    jobs = batch * kv_heads * cdiv(q_len * group, SPECIALISED["rows"])
+    short = jobs <= gpu.sms and jobs * kv_len <= gpu.sms * SHORT_KEYS and max(dim, v_dim) <= 128
     portable = plan.interpreted or plan.overrides.kernel == "portable"
-    specialise = tma and not portable and (not short or plan.overrides.kernel == "specialised")
+    specialise = tma and dim % 8 == 0 and not portable and (not short or plan.overrides.kernel == "specialised")
     tiles = choose_tiles(gpu, few_rows, q.dtype, k.dtype, dim, v_dim, specialise)
     ctas, slices = batch * kv_heads * cdiv(q_len * group, tiles.rows), max(1, cdiv(v_dim, tiles.v_width))
     max_splits = splits_to_fill_gpu(gpu, tiles, ctas * slices)
@@ -60,22 +69,24 @@ def attend(
     transform, *factors = logit_factors(dim**-0.5 if scale is None else scale, soft_cap, q.dtype)
     reads_masked_keys = tma or q_len > 1  # one query's rows share a range, and only TMA reads past it
     config = make_config(
-        *tiles[:4], dim, v_dim, kv_heads, group, transform, float32, tma, reads_masked_keys, splits > 1
+        Config, *tiles[:4], dim, v_dim, kv_heads, group, transform, float32, tma, reads_masked_keys, splits > 1
     )
 
     sources = (_descriptor(k, tiles, tiles.k_width), _descriptor(v, tiles, tiles.v_width)) if tma else (k, v)
     targets = results if splits == 1 else (new_scratch(plan, rows * splits, v_dim),)
-    plan.launch(
-        specialised.attention_specialised if tiles.specialised else attention_portable,
-        (ctas * splits, slices),
+    if tiles.specialised and not _tma_can_read(q):  # that kernel copies q in 16-byte pieces too
+        q = plan.copy(plan.empty(q.shape, q.dtype), q)
+    arguments = (
         *(q, *sources, targets, q.strides, k.strides, v.strides),
         *((0, 0, 0) if first is None else range_end(first, kv_len)),
         *((kv_len - q_len, 0, 1) if last is None else range_end(last, kv_len)),
         *(batch, q_len, kv_len, splits, *factors),
-        CONFIG=config,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
     )
+    if tiles.specialised:
+        specialised.launch_specialised(plan, ctas * splits, *arguments, CONFIG=config, num_warps=tiles.warps)
+    else:
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        plan.launch(attention_portable, (ctas * splits, slices), *arguments, CONFIG=config, **options)
     if splits > 1:
         merge_splits(plan, targets[0], results, rows, splits, max_splits, v_dim)
 

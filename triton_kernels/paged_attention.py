@@ -9,8 +9,9 @@ from lowbit import ops
 from lowbit.arrays import cdiv
 from lowbit.pages import PAGE_TOKENS
 from lowbit.triton_kernels.attention import RangeEnd, attend, logit_factors, range_end
+from lowbit.triton_kernels.flash.config import make_config
 from lowbit.triton_kernels.flash.page_codes import Pool, make_pool
-from lowbit.triton_kernels.flash.paged import attention_paged, make_paged_config
+from lowbit.triton_kernels.flash.paged import PagedConfig, attention_paged
 from lowbit.triton_kernels.flash.rows import VARYING, load_range_end
 from lowbit.triton_kernels.flash.splits import merge_splits, new_scratch
 from lowbit.triton_kernels.merge_attention import Partial
@@ -75,7 +76,7 @@ def _attend_to_codes(
         *q.strides[:3], table.strides[0], *range_end(0 if first is None else first, capacity),
         *range_end(capacity if last is None else last, capacity), int(last is None),
         batch, q_len, capacity, pages, splits, *factors,
-        CONFIG=make_paged_config(tile_heads, tile_keys, v_width, v_dim, kv_heads, group, transform, splits > 1),
+        CONFIG=make_config(PagedConfig, tile_heads, tile_keys, v_width, v_dim, kv_heads, group, transform, splits > 1),
         K=k, V=v, num_warps=1, num_stages=STAGES,
     )  # fmt: skip
     if splits > 1:

@@ -90,13 +90,19 @@ class Backend:
             return contextlib.nullcontext()
         from lowbit.triton_kernels.launch import A100, RTX_4090, overriding
 
-        choices: tuple[dict[str, Any], ...] = ({},)
+        choices: list[dict[str, Any]] = [{}]
         turn = int(drawn[1]) // OPS[case.op].count  # each round of the op's default cases gets the next choice
         if case.format:
-            choices += {"weights": 2**26}, {"weights": 2**22}, {"like": A100}, {"kernel": "few_rows", "like": RTX_4090}
+            choices += [
+                {"weights": 2**26},
+                {"weights": 2**22},
+                {"like": A100},
+                {"kernel": "few_rows", "like": RTX_4090},
+            ]
             turn = zlib.crc32(f"{case.format} {drawn[0]}".encode())
         elif case.op in ("attention", "attention_partial"):
-            choices += {"sms": 1}, {"like": A100}, {"like": RTX_4090}, {"kernel": "portable"}
+            choices = [{"kernel": "specialised"}, {"like": A100}, {"like": RTX_4090}, {"kernel": "portable"}]
+            choices += [{"kernel": "specialised", "sms": sms} for sms in (1, 1, 2, 1)]  # many jobs for each CTA
         return overriding(**choices[turn % len(choices)])
 
     def device_works(self) -> bool:

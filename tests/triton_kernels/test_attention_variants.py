@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ from lowbit.conformance.backends import Backend
 from lowbit.conformance.case import draw_case, map_arrays
 from lowbit.conformance.ops import OPS
 from lowbit.triton_kernels.flash import splits
-from lowbit.triton_kernels.flash.config import choose_tiles, make_config
-from lowbit.triton_kernels.flash.rows import this_cta
+from lowbit.triton_kernels.flash.config import Config, choose_tiles, make_config
+from lowbit.triton_kernels.flash.rows import nth_work
 from lowbit.triton_kernels.launch import A100, H100, RTX_4090, compile_only, launch
 
 PLANNER = importlib.import_module("lowbit.triton_kernels.attention")
@@ -31,7 +32,7 @@ def empty(*shape):
 
 @pytest.mark.parametrize(
     ("q_shape", "kv_heads", "prompt", "variants"),
-    [((1, 1, 4, 64), 2, 0, ["portable"] * 2), ((64, 1, 64, 128), 1, 300, ["portable", "specialised", "specialised"])],
+    [((1, 1, 4, 64), 2, 0, ["portable"] * 2), ((64, 1, 64, 128), 1, 300, ["portable", "portable", "specialised"])],
     ids=["whole and split", "short, whole and split"],
 )
 def test_1000_growing_lengths_compile_at_most_three_variants_and_one_merge(q_shape, kv_heads, prompt, variants):
@@ -44,30 +45,39 @@ def test_1000_growing_lengths_compile_at_most_three_variants_and_one_merge(q_sha
 
 
 @pytest.mark.parametrize("gpu", [H100, A100], ids=["H100", "A100"])
-def test_prefill_over_128k_keys_allocates_only_its_result(gpu):
+def test_prefill_over_128k_keys_allocates_only_its_result_and_a_counter(gpu):
     q = empty(1, 2**17, 1, 128)
     with compile_only(gpu) as kernels, torch.profiler.profile(profile_memory=True) as profile:
         out = tk.attention(q, q, q)
-    assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) == out.nbytes
-    assert [kernel.metadata.global_scratch_size for kernel in kernels] == [0]
+    assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) - out.nbytes in (0, 256)
+    assert [kernel.metadata.global_scratch_size for kernel in kernels] == [0] * len(kernels)
 
 
-@pytest.mark.parametrize(("gpu", "q_len"), [(H100, 64), (A100, 64), (RTX_4090, 1)], ids=["H100", "A100", "RTX 4090"])
-def test_gemmas_heads_fit_in_shared_memory(gpu, q_len):
-    with compile_only(gpu) as kernels:
-        tk.attention(empty(1, q_len, 2, 256), empty(1, 64, 1, 256), empty(1, 64, 1, 256), soft_cap=50.0)
-    [kernel] = kernels
-    tiles = choose_tiles(gpu, q_len == 1, BFLOAT16, BFLOAT16, 256, 256, gpu == H100)
-    assert kernel.metadata.shared <= tiles.shared_memory(2) <= gpu.shared_memory
-    assert ("setmaxnreg" in kernel.asm["ptx"]) == tiles.specialised == (gpu == H100)
+def test_the_specialised_kernel_fits_and_its_softmax_overlaps_a_wgmma():
+    """ptxas serialises the wgmmas or hoists a wait after small changes, without an error."""
+    q = empty(1, 1024, 32, 256)
+    with compile_only(H100) as kernels:
+        tk.attention(q, q, q)
+    tiles, sass = choose_tiles(H100, False, BFLOAT16, BFLOAT16, 256, 256, True), kernels[-1].asm["sass"]
+    assert kernels[-1].metadata.shared <= tiles.shared_memory(2) <= H100.shared_memory
+    overlapped = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)
+    assert [code.count("MUFU.EX2") >= tiles.keys // 2 for code in overlapped] == [True, True]
 
 
-@pytest.mark.parametrize(("batch", "length", "specialised"), [(16, 512, False), (16, 513, True), (1, 64, True)])
-def test_many_short_sequences_go_to_the_portable_kernel(steps, batch, length, specialised):
-    q = empty(batch, length, 8, 128)
+@pytest.mark.parametrize(
+    ("batch", "length", "names"),
+    [
+        (2, 512, ["attention_portable"]),
+        (1, 1024, ["attention_specialised"]),
+        (16, 512, ["reset_counter", "attention_specialised"]),
+    ],
+    ids=["short", "a job for each SM", "more jobs"],
+)
+def test_which_kernels_run_a_prefill(steps, batch, length, names):
+    q = empty(batch, length, 16, 128)
     with compile_only(H100):
         tk.attention(q, q, q)
-    assert [step.kernel.is_gluon() for step in steps] == [specialised]
+    assert [step.kernel.__name__ for step in steps] == names
 
 
 @pytest.mark.parametrize("max_splits", [3, 16, 64])
@@ -85,24 +95,24 @@ def test_splits_merge_alike_however_many_rows_a_cta_takes(monkeypatch, device, m
 
 @triton.jit
 def write_shares(out, batch, kv_len, splits, CONFIG: tl.constexpr):
-    cta = this_cta(batch, 1, kv_len, splits, CONFIG)
+    cta = nth_work(tl.program_id(0), tl.num_programs(0), batch, 1, kv_len, splits, CONFIG)
     tl.store(out + 2 * tl.program_id(0), (cta.b * splits + cta.split) * CONFIG.kv_heads + cta.kv_head)
     tl.store(out + 2 * tl.program_id(0) + 1, cta.first_row // CONFIG.rows)
 
 
-@pytest.mark.parametrize(("kv_len", "l2_group"), [(0, 18), (100, 18), (8192, 4), (6000, 6), (10**6, 1)])
+@pytest.mark.parametrize(("kv_len", "l2_group"), [(0, 18), (100, 18), (4096, 4), (3000, 6), (10**6, 1)])
 def test_ctas_take_each_tile_once_in_groups_that_fit_l2(kv_len, l2_group):
-    config = make_config(128, 128, 128, 128, 128, 128, 3, 1, "none", False, True, True, True)
+    config = make_config(Config, 128, 128, 128, 128, 128, 128, 3, 1, "none", False, True, True, True)
     out = torch.empty(18 * 2, 2, dtype=torch.int32)
     launch(write_shares, (len(out),), out.device, out, 3, kv_len, 2, CONFIG=config)
-    l2_groups = [range(first, min(first + l2_group, 18)) for first in range(0, 18, l2_group)]
+    l2_groups = [range(max(0, stop - l2_group), stop) for stop in reversed(range(18, 0, -l2_group))]
     assert out.tolist() == [[kv_slice, tile] for kv_slices in l2_groups for tile in (1, 0) for kv_slice in kv_slices]
 
 
 def test_the_cases_reach_every_path_and_every_cards_tiles(steps):
     op, backend = OPS["attention"], Backend("triton", tk, "interpreted", "cpu")
     with compile_only(H100):
-        for index in range(5 * op.count):
+        for index in range(4 * op.count):
             with backend.choosing_kernels(case := draw_case(op, "", 0, index)):
                 tk.attention(**map_arrays(to_torch, case.arguments))
     launches = [step.constants for step in steps if "CONFIG" in getattr(step, "constants", ())]

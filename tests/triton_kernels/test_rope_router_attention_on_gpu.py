@@ -1,13 +1,10 @@
 """What only a GPU shows: large grids and offsets, streams, graphs and memory."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 pytest.importorskip("triton")
 from lowbit import triton_kernels as tk
-from lowbit.conformance import assert_conforms
 from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import draw_case
 from lowbit.conformance.ops import attention
@@ -105,29 +102,24 @@ def test_a_replayed_decode_step_follows_last(normal, device):
 
 @pytest.mark.parametrize("op", [attention.ATTENTION, attention.ATTENTION_PARTIAL], ids=lambda op: op.name)
 @pytest.mark.parametrize(
-    "shape",
+    ("shape", "sms"),
     [
-        (1, 300, 900, 4, 2, 128, 128),
-        (2, 200, 450, 3, 1, 256, 192),
-        (9, 20, 700, 8, 8, 64, 128),
-        (5, 20, 600, 8, 8, 128, 128),
+        ((1, 300, 900, 4, 2, 128, 128), 1),
+        ((2, 200, 450, 3, 1, 256, 192), 3),
+        ((9, 20, 700, 8, 8, 64, 128), 5),
+        ((5, 20, 600, 8, 8, 128, 128), None),
     ],
     ids=str,
 )
-def test_prefill_conforms_when_its_ring_buffers_wrap_several_times(monkeypatch, op, shape):
+def test_prefill_conforms_when_its_ring_buffers_wrap_several_times(monkeypatch, op, shape, sms):
     """The suite's own shapes are sized for the interpreter, and give a CTA only a tile or two of keys."""
     _, dtypes = attention.REGIMES[0]
     monkeypatch.setattr(attention, "REGIMES", [(attention.Shape(*shape), dtypes)] * 30)
     cases, backends = (draw_case(op, "", 0, index) for index in range(20)), [load_backend("triton")]
-    outcomes = [outcome for case in cases for outcome in check(case, backends)]
+    with overriding(sms=sms):
+        outcomes = [outcome for case in cases for outcome in check(case, backends)]
     assert [outcome for outcome in outcomes if outcome.status != "passed"] == []
     assert sum(outcome.elements for outcome in outcomes) > 10**6
-
-
-@pytest.mark.parametrize("op", ["attention", "attention_partial"])
-def test_the_kernel_for_many_short_sequences_conforms_on_few(op):
-    with overriding(kernel="portable"):
-        assert_conforms(SimpleNamespace(**{op: getattr(tk, op)}, DEVICE="cuda"), failures=None)
 
 
 def test_128k_keys_need_no_score_matrix(normal):
@@ -135,7 +127,7 @@ def test_128k_keys_need_no_score_matrix(normal):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = tk.attention(q, k, v)
-    assert torch.cuda.max_memory_allocated() - before == out.nbytes
+    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + 512  # and the counter of jobs
     q, k, v, out = (x[0, :, 0].double() for x in (q, k, v, out))
     expected = (k @ q[-1] / 128**0.5).softmax(dim=0) @ v
     assert (out[-1] - expected).norm() < 2**-8 * expected.norm()

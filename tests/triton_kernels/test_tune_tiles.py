@@ -26,7 +26,8 @@ def script(monkeypatch):
 
 
 def test_every_case_launches_with_the_candidate_of_its_own_row(script, steps):
-    for_other_cards = {"prefill, without wgmma", "few_rows, columns 16", *(f"tiled, tokens {m}" for m in (16, 32, 64))}
+    for_other_cards = {name for name in TILES if "without wgmma" in name or name.startswith("tiled")}
+    for_other_cards.add("few_rows, columns 16")
     assert TILES.keys() - script.TRIALS.keys() == for_other_cards
     for name, trial in script.TRIALS.items():
         assert list(trial.choices) == list(TILES[name])

@@ -1,8 +1,9 @@
 """Chooses the attention kernel's tiles. None depends on the number of keys, so a growing cache compiles nothing."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import triton.language as tl
 
@@ -10,6 +11,8 @@ from lowbit.caches import on_clear
 from lowbit.triton_kernels.ptx.intrinsics import next_power_of_2
 from lowbit.triton_kernels.runtime.plan import Card
 from lowbit.triton_kernels.tuning import tiles_for
+
+T = TypeVar("T")
 
 FEW_ROWS = 16  # for each KV head
 MANY_ROWS = 4096  # in a whole call
@@ -37,8 +40,9 @@ class Tiles(NamedTuple):
     def shared_memory(self, element_size: int) -> int:
         """An upper bound: the queries, K and V for each pipeline stage, and the portable kernel's probabilities."""
         pipeline = self.stages * self.keys * (self.k_width + self.v_width)
-        probabilities = 0 if self.specialised else self.rows * self.keys
-        return element_size * (self.rows * self.k_width + pipeline + probabilities) + 4096
+        if self.specialised:  # V has a stage more, in which it is checked
+            return element_size * (self.rows * self.k_width + pipeline + self.keys * self.v_width) + 2048
+        return element_size * (self.rows * (self.k_width + self.keys) + pipeline) + 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +73,9 @@ class Config:
 
 
 @functools.cache
-def make_config(*fields: object) -> Config:
+def make_config(kind: Callable[..., T], *fields: object) -> T:
     """Equal fields give the same object, so that the kernel cache can hash it by identity."""
-    return Config(*map(tl.constexpr, fields))
+    return kind(*map(tl.constexpr, fields))
 
 
 def needs_float32(q_dtype: str, kv_dtype: str) -> bool:
@@ -101,11 +105,12 @@ def choose_tiles(
         name = "decode, mixed types"
     elif few_rows:
         name = "decode, width 256" if widest <= 256 else "decode, wider"
-    elif gpu.capability != 90:  # without wgmma the queries stay in registers, which leaves room for less
-        name, k_width, v_width = "prefill, without wgmma", min(k_width, 128), min(v_width, 128)
+    elif gpu.capability != 90:  # without wgmma the queries stay in registers, which leaves room for fewer keys
+        name = "prefill without wgmma, width 128" if widest <= 128 else "prefill without wgmma, wider"
+        k_width, v_width = min(k_width, 256), min(v_width, 256)
     elif widest > 256:
         name = "prefill, wider"
-    elif may_specialise and widest >= 128:
+    elif may_specialise:
         name = f"specialised, width {widest}"
         fields |= SPECIALISED
     else:

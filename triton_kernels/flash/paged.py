@@ -4,7 +4,6 @@ A CTA is one warp, with a few heads of one GQA group. Its rows are (block, head)
 of its block. Those rows would otherwise be the tensor core's padding.
 """
 
-import functools
 from dataclasses import dataclass
 
 import triton
@@ -41,11 +40,6 @@ class PagedConfig:
     group: tl.constexpr
     transform: tl.constexpr
     split: tl.constexpr
-
-
-@functools.cache
-def make_paged_config(*fields: object) -> PagedConfig:
-    return PagedConfig(*map(tl.constexpr, fields))
 
 
 _STRIDES = ["q_batch_stride", "q_stride", "q_head_stride", "table_stride"]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from lowbit.triton_kernels.flash.mainloop import load_queries, mainloop, sees_non_finite
-from lowbit.triton_kernels.flash.rows import VARYING, key_ranges, key_span, query_rows, store_rows, this_cta
+from lowbit.triton_kernels.flash.rows import VARYING, key_ranges, key_span, nth_work, query_rows, store_rows
 from lowbit.triton_kernels.matmul.overlap import let_next_kernel_start
 from lowbit.triton_kernels.ptx.intrinsics import is_finite, wait_for_previous_kernel
 
@@ -35,7 +35,8 @@ def attention_portable(
     CONFIG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    cta, row = this_cta(batch, q_len, kv_len, splits, CONFIG), tl.arange(0, CONFIG.rows)
+    cta = nth_work(tl.program_id(0), tl.num_programs(0), batch, q_len, kv_len, splits, CONFIG)
+    row = tl.arange(0, CONFIG.rows)
     ends = (first, first_batch_stride, first_stride), (last, last_batch_stride, last_stride)
     # A few CTAs leave most SMs free, so the matmul that follows may start to prefetch its weights.
     let_next_kernel_start(tl.num_programs(0) <= FEW_CTAS, PDL and CONFIG.rows == 16)

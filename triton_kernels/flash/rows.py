@@ -15,11 +15,11 @@ from lowbit.triton_kernels.merge_attention import store_results
 # The arguments that change from one step to the next. Triton would specialise a kernel on them if they came in a tuple.
 VARYING = [f"{end}{suffix}" for end in ("first", "last") for suffix in ("", "_batch_stride", "_stride")]
 VARYING += ["batch", "q_len", "kv_len", "splits"]
-L2_ELEMENTS = tl.constexpr(2**23)  # elements of K and V that stay in the L2 cache
+L2_ELEMENTS = tl.constexpr(2**22)  # of K and V that stay in the L2 cache while queries and results stream through it
 
 
 class Work(NamedTuple):
-    """A call's sizes, and one CTA's share of the work."""
+    """A call's sizes, and one CTA's share of the work, which in the specialised kernel is one of its jobs."""
 
     batch: tl.tensor
     q_len: tl.tensor
@@ -32,18 +32,27 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def this_cta(batch: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor, splits: tl.tensor, CONFIG: tl.constexpr) -> Work:
-    """Schedules CTAs in groups of KV slices whose K and V fit in L2. A slice is one sequence, KV head and split.
+def nth_work(
+    n: tl.tensor,
+    total: tl.tensor,
+    batch: tl.tensor,
+    q_len: tl.tensor,
+    kv_len: tl.tensor,
+    splits: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> Work:
+    """Orders the work in groups of KV slices whose K and V fit in L2. A slice is one sequence, KV head and split.
 
-    Within a group the last tiles of rows start first, since under a causal mask they take longest.
+    Within a group the last tiles of rows come first, since under a causal mask they take longest. Groups are counted
+    from the end, so that the last is a whole one and has enough short tiles to even out the SMs.
     """
-    kv_slices = batch * splits * CONFIG.kv_heads
-    tiles = tl.num_programs(0) // kv_slices
+    kv_slices, from_end = batch * splits * CONFIG.kv_heads, total - 1 - n
+    tiles = total // kv_slices
     cached_keys = tl.cast(L2_ELEMENTS // (CONFIG.k_width + CONFIG.v_width), tl.int32)
     l2_group = tl.minimum(cached_keys // (kv_len + 1) + 1, kv_slices)
-    first_slice = tl.program_id(0) // (l2_group * tiles) * l2_group
-    place, width = tl.program_id(0) - first_slice * tiles, tl.minimum(l2_group, kv_slices - first_slice)
-    kv_slice, tile = first_slice + place % width, tiles - 1 - place // width
+    first_slice = from_end // (l2_group * tiles) * l2_group
+    place, width = from_end - first_slice * tiles, tl.minimum(l2_group, kv_slices - first_slice)
+    kv_slice, tile = kv_slices - 1 - first_slice - place % width, place // width
     kv_head, split, b = (
         kv_slice % CONFIG.kv_heads,
         kv_slice // CONFIG.kv_heads % splits,

@@ -18,7 +18,7 @@ from triton.backends.nvidia import driver
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import shared_memory_descriptor
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.runtime import interpreter
 from triton.runtime.build import compile_module_from_src
 from triton.runtime.cache import get_cache_manager
@@ -45,6 +45,7 @@ LOAD_OPTIONS = (None,) * (len(inspect.signature(builder.create_masked_load).para
 
 # Gluon is experimental, and has renamed these.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 reinterpret_shared = getattr(shared_memory_descriptor, "reinterpret", None) or shared_memory_descriptor._reinterpret
 
 MAX_STATIC_SHARED = 48 * 1024
