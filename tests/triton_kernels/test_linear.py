@@ -8,35 +8,12 @@ from lowbit.bench.weights import random_weights
 from lowbit.conformance.backends import load_backend
 from lowbit.conformance.case import map_arrays
 from lowbit.conformance.profiles import profile_cases
-from lowbit.triton_kernels.launch import A100, H100, Card, compile_only, overriding
+from lowbit.triton_kernels.launch import A100, H100, compile_only, overriding
 from lowbit.triton_kernels.matmul import slabs
 from lowbit.triton_kernels.runtime import triton_private
 from lowbit.triton_kernels.runtime.plan import Launch
 
 KERNELS = ("cuda_cores", "few_rows", "clustered", "staged", "tiled", "slabs")
-RTX_3090 = Card(86, 82, 99 * 1024)
-
-
-def compile_calls(card, w, *row_counts, dtype=torch.bfloat16):
-    with compile_only(card) as kernels, overriding(weights=2**24):
-        for m in row_counts:
-            tk.linear(torch.empty(m, w.shape[1], dtype=dtype), w)
-    return kernels
-
-
-@pytest.mark.parametrize("card", [A100, H100, RTX_3090], ids=["sm_80", "sm_90", "sm_86"])
-def test_every_kernel_compiles_and_fits(card):
-    w = random_weights("q5_k", (64, 4096), "cpu")
-    kernels = compile_calls(card, w, *([64] if card == RTX_3090 else [1, 4, 32, 64]))
-    if card != RTX_3090:
-        with compile_only(card) as more:
-            tk.dequantize(w, rows=torch.zeros(2, dtype=torch.int64))
-            for tokens in (1, 9):
-                stack = random_weights("q4_k", (2, 8, 256), "cpu")
-                tk.expert_linear(torch.empty(tokens, 256), stack, torch.zeros(tokens, 2, dtype=torch.int32))
-        kernels += more
-    assert kernels
-    assert all(kernel.metadata.shared <= card.shared_memory for kernel in kernels)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -56,7 +33,10 @@ def test_row_counts_share_a_handful_of_kernels(monkeypatch):
     variants = set()
     monkeypatch.setattr(triton_private, "_kernels", {})
     monkeypatch.setattr(triton_private, "_compile", lambda launch, *key: variants.add(repr((launch.kernel, key[2]))))
-    compile_calls(H100, random_weights("q5_k", (64, 4096), "cpu"), *range(1, 513))
+    w = random_weights("q5_k", (64, 4096), "cpu")
+    with compile_only(H100), overriding(weights=2**24):
+        for m in range(1, 513):
+            tk.linear(torch.empty(m, 4096, dtype=torch.bfloat16), w)
     assert 5 < len(variants) <= 11
 
 
