@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from lowbit import triton_kernels as tk
+from lowbit.bench.weights import random_weights
 from lowbit.triton_kernels.launch import A100, CARDS, H100, compile_only, overriding
 
 BF16 = torch.bfloat16
@@ -58,3 +60,10 @@ def test_tiled_decodes_its_weights_into_the_registers_of_mma(script, card, like)
     ptx = kernels[-1].asm["ptx"]
     assert "mma.sync" in ptx
     assert "st.shared" not in ptx[ptx.index("cvt.rn.bf16x2") : ptx.rindex("mma.sync")]
+
+
+def test_sm_89_does_not_round_to_fp8_through_float16():
+    with compile_only(CARDS["sm_89"]) as kernels:
+        tk.linear(torch.empty(4, 256), random_weights("q8_0", (16, 256), "cpu"), activations="fp8")
+    assert kernels[0].name == "round_operands"
+    assert ".f16.f32" not in kernels[0].asm["ptx"]

@@ -205,3 +205,12 @@ def test_on_four_devices():
         [sys.executable, "-m", "pytest", file], env=os.environ | devices, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(("m", "n"), [(130, 1), (1, 130)])
+def test_a_product_with_a_vector_rounds_only_its_sum(m, n):
+    x, w = normal(m, 32).astype(jnp.bfloat16), ref.quantize(normal(n, 32, seed=1), "q8_0")
+    decoded = np.asarray(ref.dequantize(w).astype(jnp.bfloat16), np.float64)
+    with overriding(kernel="slabs"):
+        y = tk.linear(x, w)
+    np.testing.assert_array_equal(y, (np.asarray(x, np.float64) @ decoded.T).astype(y.dtype))

@@ -45,8 +45,9 @@ def multiply(plan: Plan, x: Buffer, w: QuantizedTensor, out: Output, routing: Ro
     F = decoder(w.format, k, 32 * THREADS.value)
     counts = x8.scales.size, w8.scales.size
     plan.launch(
-        round_operands, (max(counts),), x, x.strides, packed(plan, w, k), x8, w8, *counts, width, F=F, NATIVE=native
-    )
+        round_operands, (max(counts),), x, x.strides, packed(plan, w, k), x8, w8, *counts, width, F=F,
+        NATIVE=native and plan.gpu.capability >= 90,  # for sm_89 Triton converts through float16, which rounds twice
+    )  # fmt: skip
     if routing.experts is None and _suits_the_vendor(plan, out, k):
         plan.steps.append(Gemm(out.y, x8.codes, w8.codes, False, (x8.scales, w8.scales)))
         return

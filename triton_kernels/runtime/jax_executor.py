@@ -80,10 +80,12 @@ class JaxPlan(Plan):
         left, right = (
             self._read(matrix).view(jnp.float8_e4m3fn) if scales else self._read(matrix) for matrix in (x, w)
         )
-        # XLA accumulates in float32 whatever the result's dtype, and a float32 result would cost a pass to round it.
+        # A float32 result would cost a pass to round it, and XLA's matmul accumulates in float32 anyway. But a product
+        # with a vector becomes a multiplication and a sum, and each term is then rounded to the result's dtype.
+        is_wide = accumulate or scales or 1 in (*x.shape, *w.shape)
         product = lax.dot_general(
             left, right, (([1], [1]), ([], [])), precision="highest",
-            preferred_element_type=jnp.float32 if accumulate or scales else str(y.dtype),
+            preferred_element_type=jnp.float32 if is_wide else str(y.dtype),
         )  # fmt: skip
         if scales:  # the smaller first, since the product with the larger alone could overflow
             by_row, by_column = self._value(scales[0])[:, None], self._value(scales[1])
