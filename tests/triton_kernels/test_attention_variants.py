@@ -53,14 +53,24 @@ def test_prefill_over_128k_keys_allocates_only_its_result_and_a_counter(gpu):
     assert [kernel.metadata.global_scratch_size for kernel in kernels] == [0] * len(kernels)
 
 
-def test_the_specialised_kernel_fits_and_its_softmax_overlaps_a_wgmma():
-    """ptxas serialises the wgmmas or hoists a wait after small changes, without an error."""
+@pytest.fixture
+def specialised():
+    """The kernel for the widest heads, and its tiles."""
     q = empty(1, 1024, 32, 256)
     with compile_only(H100) as kernels:
         tk.attention(q, q, q)
-    tiles, sass = choose_tiles(H100, False, BFLOAT16, BFLOAT16, 256, 256, True), kernels[-1].asm["sass"]
-    assert kernels[-1].metadata.shared <= tiles.shared_memory(2) <= H100.shared_memory
-    overlapped = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)
+    return kernels[-1], choose_tiles(H100, False, BFLOAT16, BFLOAT16, 256, 256, True)
+
+
+def test_the_specialised_kernel_fits_in_shared_memory(specialised):
+    kernel, tiles = specialised
+    assert kernel.metadata.shared <= tiles.shared_memory(2) <= H100.shared_memory
+
+
+def test_the_specialised_kernels_softmax_overlaps_a_wgmma(specialised):
+    """ptxas serialises the wgmmas or hoists a wait after small changes, without an error."""
+    kernel, tiles = specialised
+    overlapped = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", kernel.asm["sass"], re.DOTALL)
     assert [code.count("MUFU.EX2") >= tiles.keys // 2 for code in overlapped] == [True, True]
 
 
