@@ -41,17 +41,17 @@ def write_pages(
     rotate: bool,
 ) -> None:
     (batch, seq, heads), table = k.shape[:3], adjacent(plan, table)
-    for x, pool, format in ((k, keys, key_format), (v, values, value_format)):
-        x, target = adjacent(plan, x), vectorised(plan, pool)
-        plan.launch(
-            quantize_into_pages, (batch * seq, cdiv(heads, WRITTEN_HEADS)),
-            x, *x.strides[:3], target, table, table.strides[0], slots, *slots.broadcast_strides(),
-            seq, heads, table.shape[1], pool.shape[0],
-            P=make_pool(format, pool.shape[2], rotate), HEADS=WRITTEN_HEADS,
-            enable_fp_fusion=False,  # every rounding is the reference's
-        )  # fmt: skip
-        if target[0] is not pool:
-            plan.copy(pool, target[0])
+    k, v, targets = adjacent(plan, k), adjacent(plan, v), (vectorised(plan, keys), vectorised(plan, values))
+    plan.launch(
+        quantize_into_pages, (batch * seq, cdiv(heads, WRITTEN_HEADS), 2),
+        (k, *k.strides[:3]), (v, *v.strides[:3]), *targets, table, table.strides[0], slots, *slots.broadcast_strides(),
+        seq, heads, table.shape[1], keys.shape[0],
+        K=make_pool(key_format, keys.shape[2], rotate), V=make_pool(value_format, values.shape[2], rotate),
+        HEADS=WRITTEN_HEADS, enable_fp_fusion=False,  # every rounding is the reference's
+    )  # fmt: skip
+    for pool, (target, *_strides) in zip((keys, values), targets):
+        if target is not pool:
+            plan.copy(pool, target)
 
 
 @ops.read_pages.implement("triton")
@@ -84,11 +84,10 @@ _TABLE = ["table", "table_stride", "heads", "columns", "pages"]
 
 @triton.jit(do_not_specialize=[*_TABLE, "slots", "slots_batch_stride", "slots_stride", "seq"])
 def quantize_into_pages(
-    x: tl.tensor,
-    batch_stride: tl.tensor,
-    stride: tl.tensor,
-    head_stride: tl.tensor,
-    pool: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
     table: tl.tensor,
     table_stride: tl.tensor,
     slots: tl.tensor,
@@ -98,21 +97,44 @@ def quantize_into_pages(
     heads: tl.tensor,
     columns: tl.tensor,
     pages: tl.tensor,
-    P: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
     HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A CTA takes a few heads of one token, with a row for each of their segments."""
-    SEGMENTS: tl.constexpr = padded(P.segments)
-    ROWS: tl.constexpr = HEADS * SEGMENTS
-    b, s, row = (tl.program_id(0) // seq).to(tl.int64), (tl.program_id(0) % seq).to(tl.int64), tl.arange(0, ROWS)
-    head, segment = tl.program_id(1) * HEADS + row[:, None] // SEGMENTS, row[:, None] % SEGMENTS
-    valid, channel = (head < heads) & (segment < P.segments), segment * P.segment + tl.arange(0, P.segment)[None, :]
+    """A CTA takes a few heads of one token's keys, or of its values."""
+    b, s = (tl.program_id(0) // seq).to(tl.int64), (tl.program_id(0) % seq).to(tl.int64)
     # Attention follows. Started beside another kernel, its one wave of CTAs can spread unevenly and take 40% longer.
     wait_for_previous_kernel(PDL)
     slot = tl.load(slots + b * slots_batch_stride + s * slots_stride).to(tl.int64)
+    place = table + b * table_stride, columns, pages, slot
+    if tl.program_id(2) == 0:
+        _write_heads(k, b, s, keys, place, heads, K, HEADS)
+    else:
+        _write_heads(v, b, s, values, place, heads, V, HEADS)
+
+
+@triton.jit
+def _write_heads(
+    source: tl.tuple,
+    b: tl.tensor,
+    s: tl.tensor,
+    pool: tl.tuple,
+    place: tl.tuple,
+    heads: tl.tensor,
+    P: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """With a row for each segment of each head."""
+    SEGMENTS: tl.constexpr = padded(P.segments)
+    ROWS: tl.constexpr = HEADS * SEGMENTS
+    x, batch_stride, stride, head_stride = source
+    table, columns, pages, slot = place
+    row = tl.arange(0, ROWS)[:, None]
+    head, segment = tl.program_id(1) * HEADS + row // SEGMENTS, row % SEGMENTS
+    valid, channel = (head < heads) & (segment < P.segments), segment * P.segment + tl.arange(0, P.segment)[None, :]
     x = tl.load(x + b * batch_stride + s * stride + head.to(tl.int64) * head_stride + channel, valid, 0.0)
-    page = tl.load(table + b * table_stride + slot // PAGE, (slot >= 0) & (slot // PAGE < columns), -1)
+    page = tl.load(table + slot // PAGE, (slot >= 0) & (slot // PAGE < columns), -1)
     valid &= (page >= 0) & (page < pages)
     page, slot = find_page(pool, page, head), (slot % PAGE).to(tl.int32)
 
