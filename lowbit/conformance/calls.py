@@ -50,8 +50,10 @@ class PlacedCall:
         """The result on the host. Raises BrokenContract, or whatever the function raises."""
         before = self._protected_bytes()
         result = self()
-        for (name, _), old, new in zip(self.placed, before, self._protected_bytes()):
-            if torch.equal(old, new):
+        # All are queued before one is read, since each wait lets another worker take the GPU.
+        changes = [(old != new).any() for old, new in zip(before, self._protected_bytes())]
+        for (name, _), changed in zip(self.placed, changes):
+            if not changed:
                 continue
             if name in self.written:
                 raise BrokenContract("nothing outside out is written", f"bytes around {name} changed")

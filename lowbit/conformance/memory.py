@@ -64,7 +64,8 @@ class GuardedAllocations(TorchFunctionMode):
 
     def overrun(self) -> str | None:
         """The first tensor whose guards were written."""
-        return next((name for name, guard in self._guards if (guard != POISON).any()), None)
+        queued = [(name, (guard != POISON).any()) for name, guard in self._guards]
+        return next((name for name, written in queued if written), None)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
