@@ -86,7 +86,7 @@ _reader(NUMBER_READERS, lattices.is_lattice)(lattices.read_lattice)
 
 
 def _is_small_table(format: BlockFormat, number: Stored) -> bool:
-    """Whether nibbles stand for integers that are less than 128 apart, and so can become small codes."""
+    """Whether nibbles stand for integers within ±63, and so can become small codes."""
     if number is not format.values or not isinstance(number, Table) or number.per_tensor or number.group > 1:
         return False
     piece, entries = number.pieces[0], number.entries

@@ -110,10 +110,10 @@ def multiply(
     # Where several CTAs share an SM, each hides the others' start and end.
     persistent = units > 0 and (streams or (resident == 1 and tiles > sms and splits == 1 and routing.order is None))
     ctas = min(resident * sms, tiles * units) if persistent else tiles
+    # One compiled kernel serves with and without stream-K, so both have a workspace.
     partials = stream_k.workspace(plan, ctas if streams else 1, tokens, rows) if persistent else None
     whole_turns = stream_k.whole_turns(tiles, ctas) if streams else cdiv(tiles, ctas)
     rings = (tile[name] for name in ("w_spans", "x_spans", "x_stages", "wgmmas"))
-
     arranged = arrange(plan, x, m, w.format, tokens, partials and partials.ready, routing, swizzled=True)
     plan.launch(
         matmul_staged, (ctas,),
