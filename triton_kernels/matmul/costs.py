@@ -1,6 +1,7 @@
 """Estimates, in microseconds, of the kernels that compete for more than 16 rows on Hopper.
 
-The coefficients were fitted to timings of Q4_K on an H100, with an RMS error of 9%. They only have to rank.
+The coefficients were fitted to timings of Q4_K and Q8_0 on an H100, with an RMS error of 9%. They only have to rank:
+over those 145 products, the choice was on average 1% slower than the best.
 """
 
 from collections.abc import Iterator
@@ -46,7 +47,7 @@ def _clustered(product: Product) -> Iterator[Estimate]:
     gpu, m, n, k, pitch, decoding = product
     for tokens in clustered.TOKENS[1:]:
         work = clustered.division_for(gpu, cdiv(m, tokens), n, k, tokens, pitch).work
-        yield Estimate(1.5 + work * (0.42 * decoding - 0.12 + 0.77 * tokens / 64), "clustered", tokens)
+        yield Estimate(1.5 + work * (0.32 * decoding + 0.65 * tokens / 64), "clustered", tokens)
 
 
 def _staged(product: Product) -> Iterator[Estimate]:
@@ -71,5 +72,5 @@ def _staged(product: Product) -> Iterator[Estimate]:
         units, cuts = spans // staged.reach(tile), cdiv(slots, tiles)
         if (tokens, rows) in STREAMED_SHAPES and cuts <= min(units, MAX_SUMS):
             loop = cdiv(tiles * units, slots) * spans / units * (resident * per_span + 0.45)
-            epilogue = 2 + resident * sums * (0.33 * cdiv(tiles, slots) + 0.2 * cuts)
+            epilogue = 0.5 + resident * sums * (0.1 + 0.33 * cdiv(tiles, slots) + 0.35 * cuts)
             yield Estimate(arranging + loop + epilogue, "staged", tokens, rows, streams=True)
