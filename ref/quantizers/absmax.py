@@ -15,7 +15,8 @@ def nearest_entry(x: Array, code: Float32[Array, " entries"]) -> Int32[Array, ".
     """The table may be in any order. A value on the midpoint of two entries takes the lower one."""
     order = jnp.argsort(code)
     midpoints = (code[order][:-1] + code[order][1:]) / 2
-    return order[jnp.searchsorted(midpoints, x, method="scan_unrolled")].astype(jnp.int32)
+    method = "compare_all" if len(code) <= 16 else "scan_unrolled"  # whichever is faster
+    return order[jnp.searchsorted(midpoints, x, method=method)].astype(jnp.int32)
 
 
 def absmax_rule(x: Float32[Array, "..."], code: Float32[Array, " entries"], block_size: int) -> Unpacked:
