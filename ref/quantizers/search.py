@@ -25,7 +25,7 @@ from lowbit.ref.quantizers.levels import Levels
 from lowbit.ref.quantizers.rules import signed_peak
 from lowbit.ref.quantizers.vectors import nearby_vector, nearest_vector
 
-# Every array here is [rows, blocks, sub-blocks, weights], or broadcasts to that. A block is what shares a scale.
+# Every array here is [blocks, sub-blocks, weights], or broadcasts to that. A block is what shares a scale.
 SUB_BLOCK, BLOCK = (-1,), (-2, -1)
 
 # The starting points, for up to so many levels. The more a format has, the less it gains from clipping its peak.
@@ -141,7 +141,8 @@ def search(
     """Each array of the result has one row per block. A scale that the format cannot hold is NaN or Inf."""
     # The floor keeps the fits determined, and a column of no importance near its value.
     importance = _ratio(importance, importance.max(axis=-1, keepdims=True)) + 1e-6
-    x, importance = (rearrange(a, "... (sub i) -> ... sub i", sub=sub_blocks) for a in (x, importance))
+    pattern = "row block (sub i) -> (row block) sub i"  # an axis of one row would make XLA's sums on a CPU slow
+    x, importance = (rearrange(a, pattern, sub=sub_blocks) for a in jnp.broadcast_arrays(x, importance))
     problem = Problem(x, importance, format)
     signs = None
     if format.signs is not None:
@@ -149,7 +150,7 @@ def search(
         problem = replace(problem, x=x * jnp.asarray(format.signs.table)[signs].reshape(x.shape))
     parts = (_round_factors if format.sub_scale is None else _fit_blocks)(problem, _fit_sub_blocks(problem))
     parts = parts._replace(signs=signs)
-    return jax.tree.map(lambda array: rearrange(array, "row block sub i -> (row block) (sub i)"), parts)
+    return jax.tree.map(lambda array: rearrange(array, "block sub i -> block (sub i)"), parts)
 
 
 def _fit_sub_blocks(problem: Problem) -> Fit:
