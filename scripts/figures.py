@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 FIGURES = ROOT / "docs/reference/figures.json"
 PAGES = (ROOT / "README.md", ROOT / "docs/reference/performance.md")
 MARKED = re.compile(r"^(<!-- figures: (\w+) -->\n)(?:\n(?:\|.*\n)+)?", re.M)
+FOR_CARD = " for "  # between a row's op and the card of `lowbit bench --like`
 KEPT_FIELDS = ("op", "group", "shape", "device_us", "format", "batch")
 
 HEADLINE_MODEL, USUAL_SHAPE = "llama-3-8b", "14336×4096"
@@ -165,6 +166,15 @@ def cache(rows: Sequence[Row]) -> Iterator[Cell]:
         yield from with_peers(row, f"{row.group}; {row.shape}")
 
 
+@table("kernels for")
+def other_cards(rows: Sequence[Row]) -> Iterator[Cell]:
+    for row in sorted(rows, key=lambda row: row.op.startswith("attention")):
+        op, _, card = row.op.partition(FOR_CARD)
+        if card:
+            column = row.group.partition(", ")[2] if op == "linear" else f"{row.group} attention"
+            yield from beside(row, card, column, "cuBLAS", "cuDNN")
+
+
 @table("call")
 def ops(rows: Sequence[Row]) -> Iterator[Cell]:
     for row in of(rows, "eager torch"):
@@ -214,10 +224,13 @@ def rewritten(page: Path) -> str:
 def merge(paths: Sequence[str]) -> str:
     """One report, with a line for each row and only what the tables need."""
     reports, rows = [json.loads(Path(path).read_text(encoding="utf-8")) for path in paths], {}
-    for row in (row for report in reports for row in report["rows"]):
-        kept = {field: row[field] for field in KEPT_FIELDS if row.get(field)}
-        kept["device_us"] = {side: round(us, 2) for side, us in row["device_us"].items()}
-        rows[row["op"], row["group"], str(row.get("batch", 0)), row["shape"]] = kept
+    for report in reports:
+        card = report["environment"].pop("kernels for", None)
+        for row in report["rows"]:
+            kept = {field: row[field] for field in KEPT_FIELDS if row.get(field)}
+            kept["op"] += FOR_CARD + card if card else ""
+            kept["device_us"] = {side: round(us, 2) for side, us in row["device_us"].items()}
+            rows[kept["op"], row["group"], str(row.get("batch", 0)), row["shape"]] = kept
     environment = {name: version for report in reports for name, version in report["environment"].items()}
     head = {"kind": reports[-1]["kind"], "version": reports[-1]["version"], "environment": environment}
     lines = ",\n".join(json.dumps(rows[key], ensure_ascii=False) for key in sorted(rows, key=numbers_by_value))

@@ -40,3 +40,13 @@ def test_shapes_enter_as_their_geometric_mean():
     times = {"8×8": {"lowbit": 1, "dense": 8}, "4×4": {"lowbit": 2, "dense": 1}}
     rows = [Row("4-bit linear", "q4_k, 1 row", shape, each) for shape, each in times.items()]
     assert SCRIPT["render"]("linear_headline", rows).splitlines()[2:] == ["| dense bfloat16 | 2.00 |"]
+
+
+def test_another_cards_kernels_do_not_replace_this_ones(tmp_path):
+    reports = {"own": ({}, 10), "other": ({"kernels for": "sm_86"}, 40)}
+    for name, (versions, us) in reports.items():
+        row = Row("linear", "q4_k, 1 row", "14336×4096", {"lowbit": us, "cuBLAS": 20}, format="q4_k", batch=1)
+        (tmp_path / name).write_text(json.dumps(to_json([row], versions)))
+    rows = [Row(**row) for row in json.loads(SCRIPT["merge"]([tmp_path / name for name in reports]))["rows"]]
+    assert SCRIPT["render"]("formats", rows).splitlines()[2:] == ["| `q4_k` | 10.0 | 2.00 |"]
+    assert SCRIPT["render"]("other_cards", rows).splitlines()[2:] == ["| sm_86 | 0.50 |"]
