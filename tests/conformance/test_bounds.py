@@ -1,12 +1,15 @@
 """Right kernels at the edges of what the ops permit, where a bound that is too tight would fail them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from lowbit import QuantizedTensor
+from lowbit import FORMATS, QuantizedTensor, ref
 from lowbit.conformance.case import Case
 from lowbit.conformance.mutants.edits import catalogue
-from lowbit.conformance.runner import check
+from lowbit.conformance.runner import check, expectation
+from lowbit.conformance.verdict import judge
 
 
 def failure(op, variant="unedited", **arguments):
@@ -22,6 +25,17 @@ def test_three_tf32_products_at_their_worst():
         np.zeros(1, np.uint8), "int8", (1, 1), absmax=np.float32([1]), block_size=32, code=np.full(256, worst)
     )
     assert failure("linear", "three TF32 products", x=np.full((1, 1), worst), w=w) is None
+
+
+@pytest.mark.parametrize("format", ["affine4_g64_bf16", "without_oracle"])
+def test_a_weight_that_cancels_to_a_subnormal_may_be_kept_or_flushed(register, format):
+    register(replace(FORMATS["affine4_g64_bf16"], name="without_oracle", oracle=None))
+    scale, minimum, right = np.float32([[[1.5]], [[1.25]], [[0.25]]]) * np.float32(2**-126)
+    w = ref.pack(ref.Unpacked(np.ones((1, 64), np.int32), scale, minimum), "affine4_g64_bf16")
+    w = QuantizedTensor.from_arrays({"data": np.asarray(w.arrays["data"])}, format, w.shape)
+    expected = expectation(Case("dequantize", format, "", {"w": w, "out_dtype": np.dtype(np.float32)}))
+    verdicts = [judge([np.full(w.shape, value)], expected) for value in (right, 0 * right, 2 * right, -right)]
+    assert [verdict.failure is None for verdict in verdicts] == [True, True, False, False]
 
 
 @pytest.mark.parametrize(("op", "options"), [("tail_rope", {}), ("rmsnorm_rope", {"weight": None})])

@@ -1,10 +1,10 @@
-"""`dequantize` is exact. It is held to the format's oracle, and without one to the reference."""
+"""`dequantize` is exact. It is held to the format's oracle, and without one to the reference's factors."""
 
 import math
 
 import numpy as np
 
-from lowbit import ops, ref
+from lowbit import ops
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
 from lowbit.conformance.op import Arguments, Expected, register_cases
 from lowbit.conformance.oracle import evaluate, widen
@@ -15,6 +15,7 @@ from lowbit.formats import FORMATS, BlockFormat
 from lowbit.formats.groups import spread
 from lowbit.formats.nodes import Stored
 from lowbit.formats.numpy_parts import read_part
+from lowbit.ref.formats import factors
 from lowbit.tensor import QuantizedTensor
 
 MATRICES = ((3, 23), (5, 96), (7, 1040), (2, 4352), (300, 32))
@@ -45,20 +46,26 @@ def cases(draw: Draw) -> Arguments:
 def expect(w: QuantizedTensor, out_dtype: np.dtype, rows: np.ndarray | None = None) -> list[tuple[Expected]]:
     format = w.declaration
     with np.errstate(all="ignore"):
-        value = widen(evaluate(ref.dequantize, w) if format.oracle is None else format.oracle(w))
+        value = weights_from(*evaluate(factors, w)) if format.oracle is None else widen(format.oracle(w))
         if value.shape != w.shape:
             raise ValueError(f"the oracle of {w.format} gave shape {list(value.shape)} for {w}.")
-        value, unspecified = np.where(np.abs(value) < SMALLEST_NORMAL, 0, value), subnormal_scales(w)
+        unspecified = subnormal_scales(w)
     if rows is not None:
         rows = rows.astype(np.int64)
         inside = (rows >= 0) & (rows < w.shape[0])
         # One more row, of zeros, stands for every index out of range.
         chosen = np.where(inside, rows, w.shape[0])
         value, unspecified = (np.pad(array, [(0, 1), (0, 0)])[chosen] for array in (value, unspecified))
-    # The reference flushes a subnormal product, and a kernel need not.
-    is_tiny = np.abs(value) <= (0 if format.minimum is None else 2.0**-100)
+    # A backend may flush a subnormal product on the way.
+    is_tiny = np.abs(value) < (SMALLEST_NORMAL if format.minimum is None else 2.0**-100)
     bound = np.where(is_tiny, SMALLEST_NORMAL, 0) if _reaches_subnormals(format) else 0.0
     return [(Expected(value, out_dtype, bound, unspecified=unspecified),)]
+
+
+def weights_from(values: np.ndarray, scales: np.ndarray, minima: np.ndarray) -> np.ndarray:
+    """The reference's float32 roundings, but in NumPy, since XLA would flush a subnormal weight."""
+    product = (widen(scales) * widen(values)).astype(np.float32)
+    return widen((widen(product) - widen(minima)).astype(np.float32))
 
 
 def subnormal_scales(w: QuantizedTensor) -> np.ndarray:

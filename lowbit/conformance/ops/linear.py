@@ -10,6 +10,7 @@ import numpy as np
 from lowbit import ops
 from lowbit.conformance.draw import FLOAT_DTYPES, Draw
 from lowbit.conformance.op import Arguments, Expected, register_cases
+from lowbit.conformance.ops.dequantize import weights_from
 from lowbit.conformance.oracle import evaluate, widen
 from lowbit.conformance.packed import draw_weights, typical_product, whole_blocks
 from lowbit.conformance.plain import Plain
@@ -171,7 +172,7 @@ def permitted_results(
     """The result with exact weights and, for 16-bit activations, with each rounding of them that is allowed."""
     dtype, (n, k) = x.dtype, (math.prod(w.shape[:-1]), w.shape[-1])
     values, scales, minima = (widen(part).reshape(n, k) for part in evaluate(factors, w))
-    decoded = widen((widen((scales * values).astype(np.float32)) - minima).astype(np.float32))
+    decoded = weights_from(values, scales, minima)
     x, bias = widen(x), np.zeros(n) if bias is None else widen(bias)
 
     def rounded(array: np.ndarray) -> np.ndarray:
