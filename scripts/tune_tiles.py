@@ -110,7 +110,7 @@ TRIALS = {
     "few_rows, columns 8, staged": Trial(linears("q3_k", WIDE, 1), FEW_ROWS),
     **{f"clustered, tokens {m}": Trial(linears("q5_k nf4", NARROW + WIDE, m), CLUSTERED) for m in (8, 16)},
     "clustered, tokens 32": Trial(linears("q5_k q4_0", [(1024, 4096), (768, 2048)], 32), CLUSTERED),
-    "staged, tokens 32, rows 64": Trial(linears("q5_k nf4", WIDE, 32), NARROW_STAGED),
+    "staged, tokens 32, rows 64": Trial(linears("q5_k nf4", [(14336, 4096), (128256, 4096)], 32), NARROW_STAGED),
     "staged, tokens 64, rows 64": Trial(linears("q5_k nf4", NARROW, 64), NARROW_STAGED),
     "staged, tokens 128, rows 64": Trial(linears("q5_k nf4", NARROW, 128), NARROW_STAGED),
     "staged, tokens 128, rows 128": Trial(linears("q5_k nf4", WIDE, 128), NARROW_STAGED | {"x_spans": (2,)}),
