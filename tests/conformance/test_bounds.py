@@ -38,6 +38,16 @@ def test_a_weight_that_cancels_to_a_subnormal_may_be_kept_or_flushed(register, f
     assert [verdict.failure is None for verdict in verdicts] == [True, True, False, False]
 
 
+def test_a_subnormal_product_allows_nothing_above_the_smallest_normal_number():
+    unit = np.float32(2**-126)
+    codes = np.full((1, 64), 8, np.int32)  # NF4's smallest entry above zero, 0.08
+    w = ref.pack(ref.Unpacked(codes, np.float32([8 * unit])), "nf4").map(np.asarray)
+    expected = expectation(Case("dequantize", "nf4", "", {"w": w, "out_dtype": np.dtype(np.float32)}))
+    right = np.float32(FORMATS["nf4"].code[8]) * (8 * unit)
+    verdicts = [judge([np.full(w.shape, value)], expected) for value in (right, 0 * right, 2 * right)]
+    assert [verdict.failure is None for verdict in verdicts] == [True, True, False]
+
+
 @pytest.mark.parametrize(("op", "options"), [("tail_rope", {}), ("rmsnorm_rope", {"weight": None})])
 def test_a_subnormal_frequency_need_not_be_flushed(op, options):
     x, positions = np.float32([[[[1, 0]]]]), np.int32([1_000_000])

@@ -46,7 +46,7 @@ def cases(draw: Draw) -> Arguments:
 def expect(w: QuantizedTensor, out_dtype: np.dtype, rows: np.ndarray | None = None) -> list[tuple[Expected]]:
     format = w.declaration
     with np.errstate(all="ignore"):
-        value = weights_from(*evaluate(factors, w)) if format.oracle is None else widen(format.oracle(w))
+        value = widen(weights_from(*evaluate(factors, w)) if format.oracle is None else format.oracle(w))
         if value.shape != w.shape:
             raise ValueError(f"the oracle of {w.format} gave shape {list(value.shape)} for {w}.")
         unspecified = subnormal_scales(w)
@@ -56,16 +56,17 @@ def expect(w: QuantizedTensor, out_dtype: np.dtype, rows: np.ndarray | None = No
         # One more row, of zeros, stands for every index out of range.
         chosen = np.where(inside, rows, w.shape[0])
         value, unspecified = (np.pad(array, [(0, 1), (0, 0)])[chosen] for array in (value, unspecified))
-    # A backend may flush a subnormal product on the way.
-    is_tiny = np.abs(value) < (SMALLEST_NORMAL if format.minimum is None else 2.0**-100)
-    bound = np.where(is_tiny, SMALLEST_NORMAL, 0) if _reaches_subnormals(format) else 0.0
+    bound: np.ndarray | float = 0.0
+    if _reaches_subnormals(format):
+        # A backend may flush a subnormal product on the way.
+        value = np.where(_is_subnormal(value), 0, value)
+        bound = np.where(np.abs(value) <= (0 if format.minimum is None else 2.0**-100), SMALLEST_NORMAL, 0)
     return [(Expected(value, out_dtype, bound, unspecified=unspecified),)]
 
 
 def weights_from(values: np.ndarray, scales: np.ndarray, minima: np.ndarray) -> np.ndarray:
     """The reference's float32 roundings, but in NumPy, since XLA would flush a subnormal weight."""
-    product = (widen(scales) * widen(values)).astype(np.float32)
-    return widen((widen(product) - widen(minima)).astype(np.float32))
+    return np.subtract(np.multiply(scales, values, dtype=np.float32), minima, dtype=np.float32)
 
 
 def subnormal_scales(w: QuantizedTensor) -> np.ndarray:

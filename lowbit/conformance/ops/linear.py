@@ -172,7 +172,7 @@ def permitted_results(
     """The result with exact weights and, for 16-bit activations, with each rounding of them that is allowed."""
     dtype, (n, k) = x.dtype, (math.prod(w.shape[:-1]), w.shape[-1])
     values, scales, minima = (widen(part).reshape(n, k) for part in evaluate(factors, w))
-    decoded = weights_from(values, scales, minima)
+    decoded = widen(weights_from(values, scales, minima))
     x, bias = widen(x), np.zeros(n) if bias is None else widen(bias)
 
     def rounded(array: np.ndarray) -> np.ndarray:
