@@ -7,7 +7,8 @@ import importlib.util
 import inspect
 import re
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -73,6 +74,12 @@ class Backend:
             return "only the reference quantises to this format"
         return None
 
+    def fitted(self, case: Case) -> Case:
+        """Without the options that are None and that the kernel has no parameter for."""
+        function = getattr(self.module, case.op)
+        kept = {name: value for name, value in case.arguments.items() if value is not None or _takes(function, name)}
+        return replace(case, arguments=kept)
+
     def call(self, case: Case, guarded: bool = True) -> Any:
         """The result, on the host. Raises BrokenContract, or whatever the backend raises."""
         function = getattr(self.module, case.op)
@@ -112,6 +119,15 @@ class Backend:
         except RuntimeError:
             return False
         return True
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    try:
+        with contextlib.suppress(ValueError):  # a compiled extension may have no signature
+            inspect.signature(function).bind_partial(**{name: None})
+    except TypeError:
+        return False
+    return True
 
 
 def missing(name: str) -> str | None:

@@ -152,7 +152,7 @@ def call(case: Case, backend: Backend) -> Called:
     try:
         # A kernel in NumPy would warn of every NaN that it is given.
         with np.errstate(all="ignore"), backend.choosing_kernels(case):
-            return _called(case, backend, about)
+            return _called(backend.fitted(case), backend, about)
     except (Unsupported, NeedsGpu) as error:
         return Called(replace(about, reason=str(error) or "unsupported", refused=isinstance(error, Unsupported)))
     except BrokenContract as broken:

@@ -10,6 +10,7 @@ from lowbit.arrays import FLOATS
 from lowbit.conformance.case import Case, map_arrays, repeat_first
 from lowbit.conformance.draw import Draw
 from lowbit.conformance.packed import draw_weights
+from lowbit.formats.declaration import DEFAULT_ABSMAX_BLOCK_SIZE
 from lowbit.formats.numpy_parts import read_part
 from lowbit.tensor import QuantizedTensor
 
@@ -30,6 +31,8 @@ def changed_options(case: Case) -> dict[str, Any]:
         parameter, value = definition.signature.parameters[name], case.arguments.get(name)
         if name in case.arguments and parameter.default is not parameter.empty:
             default = np.dtype(parameter.default) if kind is ops.DType and parameter.default else parameter.default
+            if (case.op, name) == ("quantize", "block_size") and value is not None:
+                default = DEFAULT_ABSMAX_BLOCK_SIZE  # drawn cases give a number, so a kernel need not take None
             if type(value) is not type(default) or value != default:
                 found[name] = default
     return found

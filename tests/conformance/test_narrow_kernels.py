@@ -8,7 +8,7 @@ import pytest
 
 from lowbit.conformance import Unsupported, conform, redraws
 from lowbit.conformance.backends import load_backend
-from lowbit.conformance.mutants.kernels import attention, dequantize, fusions, softmax_topk
+from lowbit.conformance.mutants.kernels import attention, dequantize, fusions, linear, softmax_topk
 from lowbit.conformance.ops import OPS
 from lowbit.conformance.profiles import RELAXATIONS, drawn_cases, share
 from lowbit.conformance.runner import check
@@ -89,3 +89,20 @@ def test_a_case_with_every_option_back_at_its_default_can_be_judged(op, format):
     for drawn in drawn_cases("quick", op, format, 0, 4 if op == "quantize" else 2):
         [outcome] = check(replace(drawn, relaxed=RELAXATIONS.index((1, True)))(), [load_backend("ref")])
         assert outcome.status == "passed"
+
+
+def test_a_plainer_case_names_no_option_that_the_kernel_lacks():
+    def kernel(x, w, bias=None):
+        if bias is not None or w.format != "q8_0":
+            raise Unsupported("only q8_0 without a bias")
+        return linear.linear(x=x, w=w)
+
+    report = conform(SimpleNamespace(ARRAYS="numpy", linear=kernel), format="q8_0", cases=14)
+    assert report.passed
+    assert any("activations=None" in outcome.call and outcome.status == "passed" for outcome in report.outcomes)
+
+
+def test_a_plainer_case_gives_its_block_size_as_a_number():
+    plainest = RELAXATIONS.index((1, True))
+    cases = [replace(drawn, relaxed=plainest)() for drawn in drawn_cases("quick", "quantize", "nf4", 0, 6)]
+    assert {case.arguments["block_size"] for case in cases} == {64}
