@@ -78,7 +78,8 @@ def _linear(kernels: Mapping[str, Any], w: QuantizedTensor, rows: int) -> Iterat
     for name, kernel in kernels.items():
         if not (per_pass := kernel.weights_per_pass(w.format)):
             continue
-        (launch,) = _launches(f"{name}'s linear in {w.format}", functools.partial(kernel.linear, x, w), expected)
+        # A format with reordered columns permutes x in a launch before the matmul's.
+        *_, launch = _launches(f"{name}'s linear in {w.format}", functools.partial(kernel.linear, x, w), expected)
         counts, case = launch.counts, f"{w.format}, {counted(rows, 'row')}"
         if rows == 1:
             code = machine_code(launch, kernel.fast_math)

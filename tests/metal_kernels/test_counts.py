@@ -30,6 +30,11 @@ def test_one_row_takes_no_stack_and_no_more_instructions_than_llama_cpp(tmp_path
         assert 2 < figures[format]["instructions per weight"] <= limit and figures[format]["stack bytes"] == 0
 
 
+def test_a_format_with_reordered_columns_is_counted_by_its_matmul():
+    (count,) = metal_counts.run(OURS, ["uint3_g32_actorder"], [1])
+    assert count.figures["instructions per weight"] > 2
+
+
 def test_more_rows_move_no_more_than_llama_cpp():
     two, sixteen, tile = (count.figures for count in metal_counts.run(OURS, ["q4_k"], [2, 16, 32]))
     assert 2.5 < two["bytes loaded per weight"] <= 10 and sixteen["bytes loaded per weight"] <= 3.69
