@@ -1,7 +1,7 @@
 """Writes the manual's tables of figures from docs/reference/figures.json.
 
     python scripts/figures.py               rewrites the tables
-    python scripts/figures.py REPORT...     first makes that file from reports of `lowbit bench --json`
+    python scripts/figures.py REPORT...     first makes that file from reports of `lowbit bench --json` and cpu_times.py
 
 Where reports share a case, the last one counts, so naming figures.json first keeps the cases that the others lack.
 A table stands below a line such as `<!-- figures: linear -->`, which names one of the functions here.
@@ -194,6 +194,15 @@ def jax_ops(rows: Sequence[Row]) -> Iterator[Cell]:
 def jax_chain(rows: Sequence[Row]) -> Iterator[Cell]:
     for row in of(rows, "linear in JAX"):
         yield from with_peers(row, row.group)
+
+
+@table("call")
+def cpu(rows: Sequence[Row]) -> Iterator[Cell]:
+    for row in of(rows, "cpu"):
+        _, peer = row.device_us
+        line = f"{row.group}, beside {peer}"
+        yield Cell(line, "s", row.device_us[OURS] / 1e6)
+        yield from beside(row, line, "ratio", peer)
 
 
 def render(name: str, rows: Sequence[Row]) -> str:

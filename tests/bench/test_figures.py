@@ -42,6 +42,13 @@ def test_shapes_enter_as_their_geometric_mean():
     assert SCRIPT["render"]("linear_headline", rows).splitlines()[2:] == ["| dense bfloat16 | 2.00 |"]
 
 
+def test_a_cpu_time_stands_beside_its_own_peer(tmp_path):
+    row = Row("cpu", "`load_gguf`", "one core", {"lowbit": 500_000, "gguf": 2_000_000})
+    (tmp_path / "cpu").write_text(json.dumps(to_json([row], {})))
+    rows = [Row(**row) for row in json.loads(SCRIPT["merge"]([tmp_path / "cpu"]))["rows"]]
+    assert SCRIPT["render"]("cpu", rows).splitlines()[2:] == ["| `load_gguf`, beside gguf | 0.50 | 4.00 |"]
+
+
 def test_another_cards_kernels_do_not_replace_this_ones(tmp_path):
     reports = {"own": ({}, 10), "other": ({"kernels for": "sm_86"}, 40)}
     for name, (versions, us) in reports.items():
